@@ -12,6 +12,7 @@ from normlib.spec import ACTIVATIONS, Request, Running, Spec
 from normlib.torch_internals import autograd_forbids_overwriting, transforming
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+DENSE = torch.strided
 Options = tuple[str | None, float, torch.dtype | None, bool]  # the four keyword-only arguments
 
 
@@ -124,7 +125,7 @@ def check_tensor(name: str, value: Any) -> None:
     if value.dtype not in DTYPES:
         # Torch's class for this, and a kind of RuntimeError.
         raise NotImplementedError(f"{name} has dtype {value.dtype}; expected one of {DTYPES}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout != DENSE or value.is_nested:
         raise NotImplementedError(f"{name} must be a dense tensor, not a sparse or nested one")
 
 
@@ -137,6 +138,26 @@ def check_input(x: Tensor) -> torch.Size:
             f"{len(shape)}: input has shape {list(shape)}"
         )
     return shape
+
+
+def all_ordinary(x: Tensor, *values: Any) -> bool:
+    """Whether each is None, or a contiguous (C,) tensor that `check_per_channel` would pass.
+
+    Nearly every call is like that, and a small input takes less time than these checks.
+    """
+    device, shape = x.device, (x.shape[1],)
+    for value in values:
+        if value is not None and not (
+            isinstance(value, Tensor)
+            and value.layout == DENSE
+            and not value.is_nested
+            and value.dtype in DTYPES
+            and value.shape == shape
+            and value.device == device
+            and value.is_contiguous()
+        ):
+            return False
+    return True
 
 
 def check_per_channel(name: str, value: Tensor, x: Tensor, per_sample_allowed: bool) -> None:
@@ -158,6 +179,8 @@ def parameters(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, per_sample_allowed: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     """Weight and bias, contiguous and of one shape."""
+    if all_ordinary(x, weight, bias):
+        return weight, bias
     if weight is not None:
         check_per_channel("weight", weight, x, per_sample_allowed)
         weight = weight.contiguous()
@@ -179,14 +202,13 @@ def statistics(
         return None
     if mean is None or var is None:
         raise ValueError("running_mean and running_var must either both be None or neither be None")
-    for name, value in (("running_mean", mean), ("running_var", var)):
-        check_per_channel(name, value, x, per_sample_allowed=False)
-        if value.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(f"{name} requires grad, but a norm has no derivative for it")
-        if not frozen and overlaps(value):
-            raise RuntimeError(f"{name} cannot be updated: it is expanded from a single value")
+    if not all_ordinary(x, mean, var) or mean.requires_grad or var.requires_grad:
+        check_running("running_mean", mean, x, frozen)
+        check_running("running_var", var, x, frozen)
     if frozen:
         return Running(mean.contiguous(), var.contiguous(), 0.0)
+    if type(momentum) is float:
+        return Running(mean, var, momentum)
     if not isinstance(momentum, Tensor):
         return Running(mean, var, number("momentum", momentum))
     if momentum.dim() != 0:
@@ -194,6 +216,14 @@ def statistics(
     if not momentum.is_cpu and momentum.device != x.device:
         raise RuntimeError(f"momentum is on {momentum.device}, but input is on {x.device}")
     return Running(mean, var, momentum.detach())
+
+
+def check_running(name: str, value: Tensor, x: Tensor, frozen: bool) -> None:
+    check_per_channel(name, value, x, per_sample_allowed=False)
+    if value.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"{name} requires grad, but a norm has no derivative for it")
+    if not frozen and overlaps(value):
+        raise RuntimeError(f"{name} cannot be updated: it is expanded from a single value")
 
 
 def number(name: str, value: Any) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from normlib import tiling
-from normlib.problem import Device, Problem
+from normlib.problem import INPUTS, Device, Problem, folded
 from normlib.tiling import Tiling, cdiv, ceil_pow2, count_tiles, fit, per_warp
 
 SCHEDULES = ("whole", "split", "lag")
@@ -21,8 +21,7 @@ class Plan(NamedTuple):
     combine_c: int = 1  # lanes of a combining program
     combine_parts: int = 1  # parts that it loads at once
     combine_warps: int = 4
-    combine_margin: int = 0  # lag only: jobs from a slab's last sum to its combine
-    apply_margin: int = 0  # and from its combine to its first apply
+    margin: int = 0  # lag only: jobs from a slab's combine to its first apply
 
 
 Chooser = Callable[[Problem, Device, str | None], Plan]
@@ -33,37 +32,61 @@ def choose(p: Problem, device: Device, schedule: str | None = None) -> Plan:
     reason = "its stages must run apart" if schedule == "split" else "it was asked for"
     if schedule is None:
         schedule, reason = pick_schedule(p, device)
-    return {"whole": whole, "split": split, "lag": lag}[schedule](p, device, reason)
+    if schedule == "whole":
+        return whole(p, device, reason)
+    return {"split": split, "lag": lag}[schedule](folded(p), device, reason)
 
 
 def pick_schedule(p: Problem, device: Device) -> tuple[str, str]:
+    view = folded(p)
+    if view.folded != "planes" and (reason := why_whole(p, device)):
+        return "whole", reason
+    if reason := why_not_lag(view, device):
+        return "split", f"programs must share a set, and {reason}"
+    return "lag", "programs must share a set, and it stays in the L2 cache between its reads"
+
+
+def why_whole(p: Problem, device: Device) -> str | None:
+    """Why one program should have a set to itself, or None if it should not."""
     if p.channels_last:
         t = tiling.whole_channels_last(p, device)
         programs = p.samples * cdiv(p.C // p.K * ceil_pow2(p.K), t.block_c)
         if p.S * t.block_c * p.itemsize <= (2**15 if p.is_small else 2**13) or p.S <= 16:
-            return "whole", "a few sets side by side are little work for one program"
-        padded = p.K != ceil_pow2(p.K)
-        longest = 1024 if not padded else 128 if p.name == "double_backward" else 256
-        if p.S <= longest and 2 * programs >= device.sms:
-            return "whole", "there are enough short sets to fill the GPU"
-        return "split", "each set is spread over every row, so programs share out the rows"
+            return "a few sets side by side are little work for one program"
+        if p.S <= (1024 if p.K == ceil_pow2(p.K) else 256) and 2 * programs >= device.sms:
+            return "there are enough short sets to fill the GPU"
+        return None
 
+    if p.vector == 1 and p.K > 128 and p.S > 64 and not p.is_small:
+        return None  # a tile of so many channels would read only a few elements of each
     if p.set_bytes <= 2**16:
-        return "whole", "a set is little work for one program"
-    largest = 2**18 if p.bytes < device.l2_bytes or p.vector == 1 else 2**17
+        return "a set is little work for one program"
+    if p.vector == 1 or p.bytes < device.l2_bytes and not p.pooled:
+        largest = 2**18
+    else:
+        largest = 3 * 2**15 if p.name == "backward" else 2**17
     if p.set_bytes <= largest and 4 * p.sets >= device.sms:
-        return "whole", "there are enough sets to fill the GPU, and they stay in the cache"
-    if p.vector == 1 or p.K > 512:
-        return "split", "programs must share a set, and have too few registers to hold two tiles"
-    if slab_bytes(p, lag_tiling(p, device)) <= 0.36 * device.l2_bytes:
-        return "lag", "programs must share a set, and it stays in the L2 cache between its reads"
-    return "split", "a set is too large to keep in the L2 cache, so it is read twice"
+        return "there are enough sets to fill the GPU, and they stay in the cache"
+    return None
+
+
+def why_not_lag(p: Problem, device: Device) -> str | None:
+    """Why programs that share a set should read it from memory twice, or None if they need not."""
+    heavy = p.gated or p.name == "double_backward"
+    if p.vector * p.itemsize < 8 or p.vector == 1 or p.K > 512 or p.channels_last and heavy:
+        return "have too few registers for the large tiles that one read takes"
+    slab, total = slab_bytes(p, tiling.lagged(p, device)), p.bytes * INPUTS[p.name]
+    if slab > 0.36 * device.l2_bytes:
+        return "it is too large to keep in the L2 cache, so it is read twice"
+    if p.channels_last and (total < 0.6 * device.l2_bytes or total < 4 * slab):
+        return "there is too little other work to do while its sums are combined"
+    return None
 
 
 def whole(p: Problem, device: Device, reason: str) -> Plan:
     t = (tiling.whole_channels_last if p.channels_last else tiling.whole_contiguous)(p, device)
     steps = count_tiles(p, t)
-    return Plan("whole", reason, t._replace(steps=steps, stages=t.stages if steps > 1 else 1))
+    return Plan("whole", reason, t._replace(job_tiles=steps, stages=t.stages if steps > 1 else 1))
 
 
 def split(p: Problem, device: Device, reason: str) -> Plan:
@@ -73,15 +96,18 @@ def split(p: Problem, device: Device, reason: str) -> Plan:
     warps = 2 if p.vector * p.itemsize >= 8 else 4
     double = p.name == "double_backward"
     t = tiling.shared(p, warps * short, warps, stages=3 if double else 4)
-    parts = cdiv((4 if double and warps == 2 else 8) * device.sms, p.samples * cdiv(p.C, t.block_c))
+    parts = cdiv(
+        (4 if double and warps == 2 else 8) * device.sms, p.samples * cdiv(p.width, t.block_c)
+    )
     # Scratch matters for a large input: there, a job's sums are under 4% of what it reads.
     large = p.bytes > 2**23
     bytes_per_channel = (100 if large else 50) * (5 if double else 2)
     shortest = max(2, cdiv(bytes_per_channel * t.block_c, t.elements * p.itemsize))
-    t = t._replace(steps=min(max(shortest, cdiv(count_tiles(p, t), parts)), LONGEST_JOB))
-    lanes = ceil_pow2(p.K) * fit(p.C // p.K, 8 * device.warp // 32 // ceil_pow2(p.K))
+    t = t._replace(job_tiles=min(max(shortest, cdiv(count_tiles(p, t), parts)), LONGEST_JOB))
+    most_lanes = device.warp // 4 if p.fold <= 64 else 1
+    lanes = ceil_pow2(p.K) * fit(p.C // p.K, most_lanes // ceil_pow2(p.K))
     combining = (4 if double else 16) * device.warp  # parts for each warp
-    combine_parts = fit(parts, 8 * combining // lanes)
+    combine_parts = fit(parts * p.fold, 8 * combining // lanes)
     apply_warps = warps if p.channels_last and not double else 4
     return Plan(
         "split",
@@ -96,33 +122,33 @@ def split(p: Problem, device: Device, reason: str) -> Plan:
 
 def slab_bytes(p: Problem, t: Tiling) -> int:
     """What must be summed before any of it can be applied."""
-    return min(math.lcm(t.block_c, p.K), p.C) * p.channel_size * p.read_bytes
-
-
-def lag_tiling(p: Problem, device: Device) -> Tiling:
-    warp = per_warp(p, device)
-    if p.pooled and p.name == "forward":  # short rows, so that few lanes are masked
-        return tiling.shared(p._replace(S=min(p.S, warp // 2)), 4 * warp, warps=2, stages=1)
-    # A large set gets larger tiles, or merging its parts would hold up everything behind it.
-    large = p.K * p.channel_size > 1024 * warp and p.name != "double_backward"
-    warps = 8 if large and not p.pooled else 4
-    return tiling.shared(p, warps * warp, warps, stages=1)
+    columns = p.width if p.folded == "rows" else min(math.lcm(t.block_c, p.K * p.fold), p.width)
+    return columns * p.channel_size // p.fold * p.read_bytes
 
 
 def lag(p: Problem, device: Device, reason: str) -> Plan:
-    t = lag_tiling(p, device)
-    # At least as wide as a tile, so that a slab has no more combines than it has jobs.
-    lanes = ceil_pow2(p.K) * ceil_pow2(cdiv(t.block_c, p.K))
-    # A stage starts once the programs that it waits for have probably ended. Any later, and the
-    # input would have left the cache.
-    cached_jobs = device.l2_bytes // (t.elements * p.read_bytes)
-    crowded = slab_bytes(p, t) > 0.12 * device.l2_bytes
-    return Plan(
-        "lag",
-        reason,
-        t,
-        combine_c=lanes,
-        combine_parts=max(1, 64 * t.warps // lanes),
-        combine_margin=int((0.04 if crowded else 0.09) * cached_jobs),
-        apply_margin=int((0.08 if crowded else 0.14) * cached_jobs),
-    )
+    t = tiling.lagged(p, device)
+    lanes, combine_parts = lag_combines(p, t, threads=device.warp * t.warps)
+    # An apply starts once its combine has probably ended. Any later, and the input would have left
+    # the cache, unless all of it fits.
+    margin = max(0.28 * device.l2_bytes - 0.75 * slab_bytes(p, t), 0.04 * device.l2_bytes)
+    if p.bytes * INPUTS[p.name] <= device.l2_bytes:
+        margin *= 1.4
+    jobs = int(margin // (t.elements * p.read_bytes))
+    return Plan("lag", reason, t, combine_c=lanes, combine_parts=combine_parts, margin=jobs)
+
+
+def lag_combines(p: Problem, t: Tiling, threads: int) -> tuple[int, int]:
+    """A combine's lanes, and the parts that it loads at once.
+
+    The applies are waiting for it, so it is narrow enough to load all its parts in one go. But a
+    slab must have no more combines than jobs.
+    """
+    jobs, room = count_tiles(p, t), 16 * threads // ceil_pow2(p.K)
+    parts, in_a_tile = ceil_pow2(jobs * p.fold), cdiv(t.block_c, p.K * p.fold)
+    most = ceil_pow2(in_a_tile) * (4 if p.folded == "planes" else 1)
+    groups = max(ceil_pow2(cdiv(in_a_tile, jobs)), fit(most, room // parts))
+    at_once = max(1, room // groups)
+    for _ in range(2):  # in steps of four, which makes for fewer kernels
+        at_once //= 4 if at_once >= 4 * parts else 1
+    return groups * ceil_pow2(p.K), at_once

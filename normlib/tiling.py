@@ -5,6 +5,10 @@ from typing import NamedTuple
 from normlib.problem import Device, Problem
 
 MOST_WARPS = 16
+REGISTERS = 2**16  # in a multiprocessor
+# In one load of a channels-last row. With four channels and not eight, a thread has half as many
+# sums to share with the others.
+FEW_CHANNELS = 4
 
 
 class Tiling(NamedTuple):
@@ -13,9 +17,11 @@ class Tiling(NamedTuple):
     block_n: int
     block_c: int
     block_s: int
-    steps: int  # tiles in a job
+    job_tiles: int  # tiles in a job
     warps: int
     stages: int  # tiles in flight
+    vector: int = 8  # the most elements in one load
+    registers: int | None = None  # the most for one thread
 
     @property
     def elements(self) -> int:
@@ -67,13 +73,14 @@ def whole_contiguous(p: Problem, device: Device) -> Tiling:
     rows = ceil_pow2(p.N) if p.pooled else 1
     padded = rows * block_c * plane
 
-    piece = (16 if plane <= 64 else 32) if p.vector == 1 else 64
-    if p.vector * p.itemsize < 16 and piece < plane <= 256 and not (p.pooled or p.is_small):
+    piece = min(max(plane // 4, 4), 32) if p.vector == 1 else 64
+    if p.vector * p.itemsize < 16 and 2 * piece <= plane <= 256 and not (p.pooled or p.is_small):
         # In one tile a thread would hold a little of many channels, and every sum would cross
         # threads. In a loop over pieces of the plane, most sums stay within a thread.
         t = Tiling(1, block_c, fit(piece, 4 * warp // block_c), 1, 4, 1)
         return pack_sets(p, t, small_tile * (1 if p.vector == 1 else 2))
-    if padded <= (8 if p.K == 1 else 4) * lean:
+    full = p.K == 1 and not p.pooled and p.vector == p.widest_vector > 1 and 4 * p.S > 3 * plane
+    if padded <= (MOST_WARPS if full else 8 if p.K == 1 else 4) * lean:
         t = Tiling(rows, block_c, plane, 1, max(4, padded // lean), 1)
         return t if p.pooled else pack_sets(p, t, small_tile)
 
@@ -82,7 +89,9 @@ def whole_contiguous(p: Problem, device: Device) -> Tiling:
     if p.pooled:  # one load for each thread along a plane, and the rest down the batch
         block_s = min(block_s, max(warps * device.warp * p.vector, warps * warp // rows))
     block_n = fit(rows, warps * warp // (block_c * block_s))
-    return Tiling(block_n, block_c, block_s, 1, warps, in_flight(p, stages))
+    light = p.vector > 1 and not (p.gated or p.mixed or p.name == "double_backward")
+    registers = registers_for(2, warps) if warps == MOST_WARPS and light else None
+    return Tiling(block_n, block_c, block_s, 1, warps, in_flight(p, stages), registers=registers)
 
 
 def loop_over_sets(p: Problem, device: Device) -> tuple[int, int]:
@@ -92,8 +101,8 @@ def loop_over_sets(p: Problem, device: Device) -> tuple[int, int]:
         return 4, 1
     if p.pooled:
         return 8, 1
-    if p.name == "forward" and many or p.name == "backward" and not many and p.set_bytes <= 2**17:
-        return 8, 5 if many else 3  # more would not fit in the shared memory of smaller GPUs
+    if p.name == "forward" and many and (p.set_bytes <= 2**16 or p.gated or p.vector == 1):
+        return 8, 5  # more would not fit in the shared memory of smaller GPUs
     return MOST_WARPS, 1
 
 
@@ -101,19 +110,33 @@ def whole_channels_last(p: Problem, device: Device) -> Tiling:
     """Whole groups, enough of them side by side to read 64 bytes of each position."""
     block_c = ceil_pow2(p.K) * fit(p.C // p.K, ceil_pow2(cdiv(64, p.K * p.itemsize)))
     warp = per_warp(p, device, lean=True)
+    if p.S <= 4 and p.name != "forward" and not p.is_small:
+        # Each program writes a row of dgamma. With many samples in a tile, the rows are few.
+        t = Tiling(1, block_c, ceil_pow2(p.S), 1, fit(8, block_c * ceil_pow2(p.S) // 128), 1)
+        return t._replace(block_n=fit(p.samples, t.warps * warp // t.elements))
+    if 4 < p.S <= 256 and p.K % FEW_CHANNELS and p.K > 2 and not p.is_small:
+        # Groups start anywhere, so loads are narrow. A wide, short tile keeps sums within threads.
+        warps, block_s = (1, 4) if p.S <= 64 else (4, 8)
+        t = Tiling(1, block_c, block_s, 1, max(warps, fit(8, block_c // 256)), 1)
+        return pack_sets(p, t, 4 * device.warp * block_s)._replace(block_n=1)
+
     # Sums across warps cost more than a full register file or a short loop.
     fits_one_warp = p.vector > 1 and block_c * p.itemsize <= 64 and p.name != "double_backward"
     if fits_one_warp and 16 < p.S <= 64:
         return Tiling(1, block_c, ceil_pow2(p.S), 1, 1, 1)
+    vector = 8
     if p.S <= 4:
         warps, stages, warp = 4, 1, min(warp, 16 * device.warp)
-    elif p.S <= 256:
+    elif p.S <= 64 or p.S <= 256 and p.vector < FEW_CHANNELS:
         warps, stages = 1, 3
+    elif p.S <= 256:
+        warps, stages, vector = 4, 1, FEW_CHANNELS
     else:
         warps, stages, warp = 4, 5, min(warp, 16 * device.warp)
     warps = max(warps, min(block_c * fit(p.S, 32 if p.K > 1 else 1) // warp, 8))
     block_s = fit(p.S, warps * warp // block_c)
-    return pack_sets(p, Tiling(1, block_c, block_s, 1, warps, in_flight(p, stages)), warps * warp)
+    t = Tiling(1, block_c, block_s, 1, warps, in_flight(p, stages), vector)
+    return pack_sets(p, t, warps * warp)
 
 
 def pack_sets(p: Problem, t: Tiling, elements: int) -> Tiling:
@@ -129,14 +152,40 @@ def shared(p: Problem, elements: int, warps: int, stages: int) -> Tiling:
     """A tile for programs that share a set. It need not hold whole groups."""
     stages = in_flight(p, stages)
     if p.channels_last:
-        wide = p.name == "backward" and p.C * p.itemsize % 256 == 0 and p.bytes > 2**24
-        block_c = snug(p.C, (256 if wide else 128) // p.itemsize, 64 // p.itemsize)
+        wide = p.name == "backward" and p.width * p.itemsize % 256 == 0 and p.bytes > 2**24
+        block_c = snug(p.width, (256 if wide else 128) // p.itemsize, 64 // p.itemsize)
         return Tiling(1, block_c, fit(p.S, elements // block_c), 1, warps, stages)
     short_only = p.vector == 1 and p.S < 4 * elements  # which makes for fewer kernels
     block_s = snug(p.S, elements // 4 if short_only else elements, elements // 4)
+    if p.vector == 1 and p.S <= 256 and not p.pooled:  # as in `whole_contiguous`
+        block_s = min(block_s, 32)
     room = elements // block_s
     block_n = fit(p.N, room // fit(p.C, 64 // block_s)) if p.pooled else 1
     return Tiling(block_n, fit(p.C, room // block_n), block_s, 1, warps, stages)
+
+
+def lagged(p: Problem, device: Device) -> Tiling:
+    """One large tile for four warps: it spreads a program's fixed costs over many elements."""
+    elements = 4 * per_warp(p, device, lean=p.channels_last)
+    if p.vector * p.itemsize >= 8:
+        elements *= (4 if p.name == "forward" else 2) // (2 if p.gated else 1)
+    block_n, block_c = 1, 1
+    if p.channels_last:
+        block_c = snug(p.width, 128 // p.itemsize, 64 // p.itemsize)
+    elif p.pooled:  # short runs from many samples, so that few lanes are masked
+        block_n = snug(p.N, elements // (8 * device.warp), elements // (32 * device.warp))
+        block_c = fit(p.C, elements // (block_n * ceil_pow2(p.S)))
+    elif 8 * (-p.S % elements) > p.S:  # a plane would leave much of its last tile empty
+        block_c = fit(p.C, max(4, elements // ceil_pow2(p.S)))
+    block_s = fit(p.S, elements // (block_n * block_c))
+    vector = FEW_CHANNELS if p.channels_last else 8
+    registers = registers_for(3, warps=4) if p.name == "forward" and not p.gated else None
+    return Tiling(block_n, block_c, block_s, 1, 4, 1, vector, registers)
+
+
+def registers_for(programs: int, warps: int) -> int:
+    """The most that a thread can have, if that many programs are to run on a multiprocessor."""
+    return REGISTERS // (programs * warps * 32) // 8 * 8
 
 
 def snug(extent: int, long: int, short: int) -> int:

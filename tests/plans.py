@@ -8,7 +8,7 @@ import pytest
 import torch
 from oracle import LAYOUTS, ON_GPU, Case
 
-from normlib import checks, plan
+from normlib import checks, plan, problem
 from normlib.kernels import engine, preview
 from normlib.problem import H100
 from normlib.tiling import count_tiles
@@ -32,8 +32,12 @@ def chooser(schedule=None, small=False, warp=WARP):
         device = device._replace(sms=4, l2_bytes=8192 * warp, warp=warp)
         chosen = plan.choose(p, device, forced or schedule)
         if chosen.schedule == "split":  # three parts or more, so that combining takes two rounds
-            steps = min(chosen.tiling.steps, max(2, count_tiles(p, chosen.tiling) // 3))
-            chosen = chosen._replace(tiling=chosen.tiling._replace(steps=steps))
+            view = problem.folded(p)
+            steps = min(chosen.tiling.job_tiles, max(2, count_tiles(view, chosen.tiling) // 3))
+            chosen = chosen._replace(tiling=chosen.tiling._replace(job_tiles=steps))
+        if chosen.schedule == "lag":  # its tiles are large even on this device
+            shorter = max(1, chosen.tiling.block_s // 8)
+            chosen = chosen._replace(tiling=chosen.tiling._replace(block_s=shorter))
         return chosen._replace(combine_parts=min(chosen.combine_parts, 2))
 
     return choose
@@ -74,6 +78,11 @@ def recipes_for(case, device=H100):
     else:
         request = checks.batch_norm(*given, None, options)
     return preview.recipes(request, device)
+
+
+def main_launch(recipe):
+    """The first launch that does more than clear counters."""
+    return recipe.launches["counters" in recipe.scratch]
 
 
 def workloads():

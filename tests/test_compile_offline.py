@@ -32,14 +32,14 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 PASSES = ("forward", "backward", "double_backward")
-KERNELS = {"whole", "sum", "combine", "apply", "lag", "add_rows"}
+KERNELS = {"whole", "sum", "combine", "apply", "lag", "clear", "add_rows"}
 
 CL = "channels_last"
 # A target compiles one case on each schedule. Between them, the targets take all of these.
 CASES = {
     "sm_80": [
         Case("group", (40, 96, 700), 32, torch.bfloat16, CL, activation="gelu"),
-        Case("batch", (40, 24, 49), dtype=torch.float64, running=True, activation="relu"),
+        Case("batch", (512, 24, 49), dtype=torch.float64, running=True, activation="relu"),
         Case("instance", (4, 8, 40000), dtype=torch.float16, weight="NC", bias="NC"),
     ],
     "sm_90": [
@@ -48,13 +48,13 @@ CASES = {
         Case("frozen", (40, 24, 49), layout=CL, activation="leaky_relu", inplace=True),
     ],
     "sm_100": [
-        Case("instance", (40, 24, 49), dtype=torch.float16, weight=None, bias=None),
+        Case("group", (40, 48), 8, dtype=torch.float16, weight=None, bias=None),
         Case("batch", (40, 24, 784), layout=CL, parameter_dtype=torch.bfloat16, running=True),
         Case("group", (2, 320, 4096), 32, torch.float16, out_dtype=torch.float32),
     ],
     "gfx942": [
         Case("group", (40, 96, 784), 32, torch.float16, activation="silu"),
-        Case("instance", (4, 24, 4001), dtype=torch.bfloat16, layout=CL, activation="relu"),
+        Case("instance", (40, 25, 4000), dtype=torch.bfloat16, layout=CL, activation="relu"),
         Case("batch", (70, 32, 100, 100, 100), running=True),
     ],
 }
@@ -84,7 +84,9 @@ def compile_everything(target):
                 found += launches(plain, device, PASSES[2:])
         for variant, _, _ in found:
             binary = compile_for(variant, TARGETS[target]).kernel
-            sizes.append((kernel_name(variant), variant.cfg.steps.name, len(binary)))
+            sizes.append(
+                (kernel_name(variant), getattr(variant.cfg.steps, "name", None), len(binary))
+            )
     return sizes
 
 
@@ -128,7 +130,7 @@ def test_every_kernel_compiles(target):
     sizes = with_the_compiler(compile_everything, target)
     assert {kernel for kernel, _, _ in sizes} == KERNELS
     compiled = {(kernel, name) for kernel, name, size in sizes if size > 0}
-    for kernel in KERNELS - {"add_rows", "lag"}:
+    for kernel in KERNELS - {"add_rows", "clear", "lag"}:
         assert {(kernel, name) for name in PASSES} <= compiled
     assert {("lag", name) for name in PASSES[1:]} <= compiled  # a frozen forward has no sums
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from oracle import Case, check, same_bits
-from plans import forcing, recipes_for, workloads
+from plans import forcing, main_launch, recipes_for, workloads
 
 from normlib import functional as F
 
@@ -20,6 +20,7 @@ SCHEDULED = [
     ("whole", CONTIGUOUS),
     ("lag", CONTIGUOUS),
     ("lag", Case("batch", SHAPE, 1, torch.float16, CL, running=True)),
+    ("lag", Case("group", (8, 320, 48, 48), 32, torch.float16, CL)),
     ("split", Case("group", SHAPE, 8, torch.float16, CL)),
 ]
 each_schedule = pytest.mark.parametrize(("schedule", "case"), SCHEDULED, ids=str)
@@ -152,13 +153,13 @@ def test_kernels_run_on_the_inputs_device():
 @pytest.mark.gpu
 @each_schedule
 def test_measured_extra_memory(schedule, case):
-    if schedule == "lag" and case.layout == "channels_last":
-        pytest.skip("the planner never picks this: each tile would write a sum for 64 channels")
+    # The planner never gives a channels-last double backward to lag: its tiles are too short.
+    orders = 2 if (schedule, case.layout) == ("lag", CL) else 3
     t = case.tensors()
     size = t["x"].nbytes
     with forcing(schedule):
         # Each order leaves more results as large as the input: y, then dx, then ddy and dx2.
-        for order, results in enumerate([1, 2, 4]):
+        for order, results in enumerate([1, 2, 4][:orders]):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_stats()["requested_bytes.all.current"]
             case.passes(F, t, order)
@@ -204,4 +205,4 @@ def test_scratch_and_programs_grow_no_faster_than_the_input(name):
             old, new = before[step].plan, recipe.plan
             if (old.schedule, old.tiling[:3]) == (new.schedule, new.tiling[:3]):
                 assert extra_bytes(recipe) <= 11 * extra_bytes(before[step]), step
-                assert recipe.launches[0].programs <= 11 * before[step].launches[0].programs, step
+                assert main_launch(recipe).programs <= 11 * main_launch(before[step]).programs, step

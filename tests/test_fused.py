@@ -72,7 +72,7 @@ def test_activation(activation, kind, uncompiled):
 def test_which_second_derivatives_are_fused(activation):
     with forcing() as recipes:
         check(small(activation=activation))
-    ran = [recipe.launches[0].variant.cfg.steps.name for recipe in recipes]
+    ran = [recipe.launches[-1].variant.cfg.steps.name for recipe in recipes]
     assert ("double_backward" in ran) == (activation in ("relu", "leaky_relu"))
 
 

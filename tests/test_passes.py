@@ -11,8 +11,9 @@ import pytest
 import torch
 import triton.language as tl
 from oracle import DTYPES, INCOMING, KINDS, LAYOUTS, ON_GPU, Case, check
-from plans import WARP, chooser, forcing, grown, recipes_for
+from plans import WARP, chooser, forcing, grown, main_launch, recipes_for
 
+from normlib import problem
 from normlib.kernels import engine, launches
 from normlib.plan import SCHEDULES, WIDEST_GROUP
 
@@ -54,11 +55,11 @@ def test_every_schedule_on_a_small_device(schedule, case):
 
 
 def paths_taken(recipe):
-    plan, (variant, programs, num) = recipe.plan, recipe.launches[0]
+    plan, (variant, programs, num) = recipe.plan, main_launch(recipe)
     K, block_c = variant.cfg.K, plan.tiling.block_c
     paths = {
         "several programs": programs > 1,
-        "a loop over tiles": num.steps > 1,
+        "a loop over tiles": num.job_tiles > 1,
         "a part-empty tile": num.S % plan.tiling.block_s > 0,
         "several parts": num.parts > 1,
         "several rounds of combining": num.parts > plan.combine_parts,
@@ -122,6 +123,51 @@ def test_corner(name):
         check(case, cancels=True)
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Plan as for an input of many megabytes."""
+    monkeypatch.setattr(problem, "SMALL_BYTES", 0)
+    monkeypatch.setattr(problem, "FEWEST_FOLDED_ROWS", 2)
+
+
+HALF, CL = torch.float16, "channels_last"
+FOLDED = [
+    ("planes", Case("batch", (37 if WARP == 2 else 300, 8, 7, 7), dtype=HALF, running=True)),
+    ("planes", Case("batch", (21, 12, 3), activation="relu", running=True)),
+    ("planes", Case("frozen", (9, 6, 5), dtype=torch.float64)),
+    ("rows", Case("group", grown((2, 15, 40)), 5, HALF, CL)),
+    ("rows", Case("instance", grown((2, 3, 52)), layout=CL, weight="NC", bias="NC")),
+    ("rows", Case("batch", grown((44, 10)), dtype=torch.bfloat16, running=True, inplace=True)),
+]
+
+
+@pytest.mark.parametrize("schedule", ["split", "lag"])
+@pytest.mark.parametrize(("folded", "case"), FOLDED, ids=str)
+def test_odd_sizes_are_folded_into_rows_that_take_wide_loads(folded, case, schedule, as_if_large):
+    with forcing(schedule, small=True) as recipes:
+        check(case)
+    for variant, _, num in map(main_launch, recipes):
+        assert variant.cfg.folded == folded and num.fold > 1
+        assert variant.vector * case.dtype.itemsize >= 8
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("group", (70, 48), 6, HALF),
+        Case("group", (70, 15), 5, weight="NC", bias="NC"),
+        Case("group", (5, 30, 7, 7), 3, HALF, CL),
+        Case("group", (3, 15, 9, 9), 3, layout=CL),
+        Case("group", (5, 24, 3, 3), 3, HALF),
+        Case("group", (2, 130, 67), 1),
+    ],
+    ids=str,
+)
+def test_tiles_for_many_tiny_planes(case, as_if_large):
+    with forcing():
+        check(case, cancels=True)
+
+
 @pytest.mark.parametrize("samples", [67, 1031] if ON_GPU else [67])
 def test_more_rows_of_parameter_gradients_than_one_load(samples):
     with forcing("lag") as recipes:
@@ -143,6 +189,8 @@ def test_wide_groups(width):
     [
         Case("group", (4, 320, 64, 64), 32, torch.float16, "channels_last"),
         Case("group", (2, 128, 256, 256), 32, torch.bfloat16),
+        Case("group", (16, 320, 64, 64), 32, torch.bfloat16, "channels_last"),
+        Case("batch", (128, 2048, 7, 7), dtype=torch.float16, running=True),
         Case("instance", (8, 64, 125, 125), dtype=torch.float16),
         Case("batch", (64, 256, 14, 14), dtype=torch.bfloat16, running=True),
     ],
@@ -224,8 +272,7 @@ def test_at_most_four_launches(schedule, layout):
         with engine.planned_by(chooser(schedule)):
             recipes = recipes_for(Case(kind, (300, 96, 56, 56), 32, layout=layout, running=True))
         for recipe in recipes.values():
-            zeroing = "counters" in recipe.scratch
-            assert 1 <= len(recipe.launches) + zeroing <= 4
+            assert 1 <= len(recipe.launches) <= 4
 
 
 WITH_64_BITS = [("whole", "group", "contiguous"), ("lag", "batch", "contiguous")]

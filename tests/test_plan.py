@@ -54,14 +54,18 @@ def check_tiles(launch):
     assert cfg.BLOCK_N * cfg.BLOCK_C * cfg.BLOCK_S <= 2**20  # Triton's limit
     assert launch.variant.warps <= 16  # AMD's warps are 64 wide
     assert num.tiles == cdiv(num.S, cfg.BLOCK_S) * (cdiv(num.N, cfg.BLOCK_N) if cfg.pooled else 1)
-    assert (num.parts - 1) * num.steps < num.tiles <= num.parts * num.steps
-    assert num.steps == 1 or not cfg.one_tile
-    assert (num.C if cfg.channels_last else num.S) % launch.variant.vector == 0
+    assert (num.parts - 1) * num.job_tiles < num.tiles <= num.parts * num.job_tiles
+    assert num.job_tiles == 1 or not cfg.one_tile
+    assert (num.width if cfg.channels_last else num.S) % launch.variant.vector == 0
 
 
 def check_blocks(num, width, blocks):
-    """Blocks of this width cover every channel, and no slab is empty."""
-    assert (num.slabs - 1) * blocks * width < num.C <= num.slabs * blocks * width
+    """Blocks of this width cover every column, and no slab is empty."""
+    assert (num.slabs - 1) * blocks * width < num.width <= num.slabs * blocks * width
+
+
+def combine_width(cfg, num):
+    return cfg.COMBINE_C // cfg.PADDED_K * cfg.K * num.fold
 
 
 @pytest.mark.parametrize("schedule", [None, *plan.SCHEDULES])
@@ -70,7 +74,11 @@ def test_programs_cover_the_input(schedule):
         for launch in recipe.launches:
             kernel, cfg, num = launch.variant.kernel, launch.variant.cfg, launch.num
             samples = 1 if cfg.pooled else num.N
-            assert num.N * num.C * num.S == math.prod(case.shape), case
+            if kernel is schedules.clear_kernel:
+                assert launch.programs * cfg.BLOCK_S >= num.S == recipe.scratch["counters"][1][0]
+                continue
+            assert num.N * num.width * num.S == math.prod(case.shape), case
+            assert num.width == num.C * num.fold and num.C == case.shape[1], case
             assert launch.programs > 0, case
             if kernel is schedules.whole_kernel:
                 check_tiles(launch)
@@ -85,8 +93,9 @@ def test_programs_cover_the_input(schedule):
                 assert kernel is schedules.lag_kernel or launch.programs == num.jobs, case
             if kernel in (schedules.combine_kernel, schedules.lag_kernel):
                 assert cfg.COMBINE_C % cfg.PADDED_K == 0 and cfg.COMBINE_PARTS >= 1, case
-                check_blocks(num, cfg.COMBINE_C // cfg.PADDED_K * cfg.K, num.slab_combines)
-                assert recipe.scratch["partials"][1] == (samples, num.parts, cfg.steps.sums, num.C)
+                check_blocks(num, combine_width(cfg, num), num.slab_combines)
+                partials = samples, num.parts, cfg.steps.sums, num.width
+                assert recipe.scratch["partials"][1] == partials, case
             if kernel is schedules.combine_kernel:
                 assert launch.programs == samples * num.slabs * num.slab_combines, case
             if kernel is schedules.add_rows_kernel:
@@ -94,20 +103,22 @@ def test_programs_cover_the_input(schedule):
 
 
 def test_a_lagged_program_waits_only_for_earlier_tickets():
-    lagged = [(case, r) for case, r in random_recipes("lag") if r.plan.schedule == "lag"]
+    lagged = [(case, r) for case, r in random_recipes("lag", 2000) if r.plan.schedule == "lag"]
     assert len(lagged) > 500
     for case, recipe in lagged:
-        variant, programs, num = recipe.launches[0]
+        variant, programs, num = recipe.launches[1]
         cfg, slab_jobs = variant.cfg, num.slab_blocks * num.parts
         assert cfg.one_tile, case
         assert num.slab_combines <= slab_jobs, case  # or some combine has no ticket
-        assert num.combine_lag >= slab_jobs, case
-        assert num.apply_lag >= num.combine_lag + num.slab_combines, case
-        assert programs == num.jobs + num.apply_lag, case
-        assert recipe.scratch["counters"][1][0] >= 1 + 2 * num.jobs // slab_jobs, case
+        assert num.lag >= slab_jobs + num.slab_combines, case
+        assert programs == 2 * (num.jobs + num.lag), case
+        last_counter = 2 * num.jobs // slab_jobs * schedules.COUNTER_STRIDE.value
+        assert recipe.scratch["counters"][1][0] > last_counter, case
         if num.slabs > 1:  # the combines of a slab must need no other slab's sums
-            combined = num.slab_combines * cfg.COMBINE_C // cfg.PADDED_K * cfg.K
+            assert cfg.folded != "rows", case
+            combined = num.slab_combines * combine_width(cfg, num)
             assert combined == num.slab_blocks * cfg.BLOCK_C, case
+    assert {r.launches[1].variant.cfg.folded for _, r in lagged} == {None, "rows", "planes"}
 
 
 def test_the_chosen_plan_fits_its_integers_and_its_grid():

@@ -48,16 +48,17 @@ class Numbers(NamedTuple):
     N: int
     C: int
     S: int
+    fold: int  # columns that each channel has in a row of memory: see `problem.folded`
+    width: int  # C * fold
     sets: int
     tiles: int  # tiles that cover one block of channels
-    steps: int  # tiles that one job takes
+    job_tiles: int  # tiles that one job takes
     parts: int  # jobs that cover one block of channels
     slabs: int  # slabs in a sample. A slab is a run of channels that cuts no set and no tile
     slab_blocks: int  # blocks of channels in a slab, when summing and applying
     slab_combines: int  # blocks of channels in a slab, when combining
     jobs: int
-    combine_lag: int
-    apply_lag: int
+    lag: int  # jobs from a job's sum to its apply
     rows: int
     eps: float
     momentum: float
@@ -95,18 +96,19 @@ class Pass:
 class Config:
     """``cfg``: the values that are compiled in."""
 
-    steps: Pass
+    steps: Any  # a Pass
     dtype: Any  # of all arithmetic
     index: Any  # of all offsets: int64 only where int32 would overflow
-    K: int  # channels in a group
-    PADDED_K: int  # the next power of two
-    pooled: bool
-    frozen: bool
-    channels_last: bool
-    per_sample: bool  # gamma and beta are (N, C)
-    activation: str | None
-    from_output: bool  # ptr.x holds y: the forward ran in place
     early_launch: bool  # programmatic dependent launch: NVIDIA, from Hopper on
+    K: int = 1  # channels in a group
+    PADDED_K: int = 1  # the next power of two
+    pooled: bool = False
+    frozen: bool = False
+    channels_last: bool = False
+    folded: str | None = None  # what a row of memory is made of: whole "planes", or shorter "rows"
+    per_sample: bool = False  # gamma and beta are (N, C)
+    activation: str | None = None
+    from_output: bool = False  # ptr.x holds y: the forward ran in place
     BLOCK_N: int = 1
     BLOCK_C: int = 1
     BLOCK_S: int = 1
@@ -114,5 +116,7 @@ class Config:
     ROUNDS: int = 1  # times that the threads together step along a tile's positions
     COMBINE_C: int = 1  # lanes of a combining program
     COMBINE_PARTS: int = 1  # parts that it loads at once
+    tiny_sets: bool = False  # a tile holds whole groups, and more of them than positions
     one_tile: bool = False  # every job is a single tile, so its loops compile away
+    rows_ready: bool = False  # `ptr.rows` was written before the last kernel started
     stages: int = 1  # tiles that a loop has in flight

@@ -10,8 +10,6 @@ from normlib.kernels.channels import (
     Channel,
     add,
     add_parts,
-    load_channel,
-    load_parameter,
     store_parameter_gradient,
 )
 from normlib.kernels.tiles import (
@@ -44,10 +42,11 @@ def recompute(tile: Inputs, channel: Channel, num: Numbers, cfg: tl.constexpr) -
 
 
 @triton.jit
-def sum_tiles(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> Tiles:
+def sum_tiles(
+    job: Job, held: Inputs, channel: Channel, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+) -> Tiles:
     """Each channel's sum_dy and sum_dy_xhat over the job's tiles."""
     lanes, first, last = job
-    channel = load_channel(ptr, num, lanes, cfg)
     sums = (per_thread(zeros(cfg), cfg),) * 2
     for index in tl.range(first, last, num_stages=cfg.stages):
         tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
@@ -66,24 +65,30 @@ def set_means(shares: Tiles, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
 
 
 @triton.jit
-def combine(sums: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
+def combine(
+    sums: Tiles, channel: Channel, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
+) -> Tiles:
     """Each set's mean_g and mean_g_xhat. The sums themselves are dbeta and dgamma."""
     sum_dy, sum_dy_xhat = sums
-    gamma = load_parameter(ptr.gamma, 1.0, num, lanes, cfg)
     store_parameter_gradient(ptr.dgamma, 0, sum_dy_xhat, ptr, num, lanes, cfg)
     store_parameter_gradient(ptr.dbeta, 1, sum_dy, ptr, num, lanes, cfg)
     M = cfg.K * channel_size(num, cfg)
-    return set_means(formulas.backward_shares(sum_dy, sum_dy_xhat, gamma, M), lanes, cfg)
+    return set_means(formulas.backward_shares(sum_dy, sum_dy_xhat, channel.gamma, M), lanes, cfg)
 
 
 @triton.jit
 def apply(
-    means: Tiles, job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+    means: Tiles,
+    job: Job,
+    held: Inputs,
+    channel: Channel,
+    ptr: Pointers,
+    num: Numbers,
+    cfg: tl.constexpr,
 ) -> None:
     """Write dx, last tile first."""
     lanes, first, last = job
     mean_g, mean_g_xhat = means
-    channel = load_channel(ptr, num, lanes, cfg)
     of_dy, of_xhat, of_one = formulas.dx_coefficients(
         channel.rstd, channel.gamma, mean_g, mean_g_xhat
     )

@@ -6,16 +6,20 @@ import triton
 import triton.language as tl
 
 from normlib.kernels.arguments import Numbers, Pointers, Tile, Tiles
-from normlib.kernels.tiles import Lanes, store
+from normlib.kernels.tiles import Lanes, column_of, store
 
 
 class Channel(NamedTuple):
-    """What the forward pass knew about each lane."""
+    """What is known about each lane before any tile is read."""
 
-    mean: Tile
+    mean: Tile  # as the forward pass saved them
     rstd: Tile
     gamma: Tile
     beta: Tile
+    ddgamma: Tile
+    ddbeta: Tile
+    running_mean: Tile
+    running_var: Tile
 
 
 @triton.jit
@@ -31,8 +35,18 @@ def load_parameter(
 
 
 @triton.jit
-def set_of(num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tile:
-    return lanes.n * (num.C // cfg.K) + lanes.c // cfg.K
+def find_sets(num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
+    """The number of each lane's set, and whether it exists.
+
+    Where sets are tiny, that would be an address for every element. So there it is one a set.
+    """
+    groups = num.C // cfg.K
+    if cfg.tiny_sets:
+        GROUPS: tl.constexpr = cfg.BLOCK_C // cfg.PADDED_K
+        group = lanes.block * GROUPS + tl.arange(0, GROUPS)[None, :, None]
+        return lanes.n * groups + group, (group < groups) & (lanes.n < num.N)
+    else:
+        return lanes.n * groups + lanes.c // cfg.K, lanes.live
 
 
 @triton.jit
@@ -40,11 +54,14 @@ def load_per_set(
     pointer: Tile, ROWS: tl.constexpr, num: Numbers, lanes: Lanes, cfg: tl.constexpr
 ) -> Tiles:
     """Each lane's column of a (ROWS, sets) tensor."""
-    pointers = pointer + set_of(num, lanes, cfg)
+    sets, live = find_sets(num, lanes, cfg)
     values = ()
-    for _ in tl.static_range(ROWS):
-        values += (tl.load(pointers, lanes.live, 1.0),)
-        pointers += num.sets
+    for row in tl.static_range(ROWS):
+        value = tl.load(pointer + row * num.sets + sets, live, 1.0)
+        if cfg.tiny_sets:
+            value = tl.broadcast_to(value, (value.shape[0], value.shape[1], cfg.PADDED_K))
+            value = tl.reshape(value, lanes.live.shape)
+        values += (value,)
     return values
 
 
@@ -53,25 +70,35 @@ def store_per_set(
     pointer: Tile, values: Tiles, num: Numbers, lanes: Lanes, cfg: tl.constexpr
 ) -> None:
     """The first channel of each set writes the set's column."""
-    pointers = pointer + set_of(num, lanes, cfg)
+    sets, live = find_sets(num, lanes, cfg)
+    leads = lanes.live & (lanes.c % cfg.K == 0)
     for row in tl.static_range(len(values)):
-        tl.store(pointers, values[row], lanes.live & (lanes.c % cfg.K == 0))
-        pointers += num.sets
-
-
-@triton.jit
-def channel_from(
-    mean: Tile, var: Tile, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
-) -> Channel:
-    gamma = load_parameter(ptr.gamma, 1.0, num, lanes, cfg)
-    beta = load_parameter(ptr.beta, 0.0, num, lanes, cfg)
-    return Channel(mean, tl.rsqrt(var + num.eps), gamma, beta)
+        value = values[row]
+        if cfg.tiny_sets:
+            value = tl.where(leads, value, 0.0)
+            value = tl.reshape(value, (sets.shape[0], sets.shape[1], cfg.PADDED_K))
+            tl.store(pointer + row * num.sets + sets, tl.sum(value, 2, keep_dims=True), live)
+        else:
+            tl.store(pointer + row * num.sets + sets, value, leads)
 
 
 @triton.jit
 def load_channel(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Channel:
-    mean, var = load_per_set(ptr.stats, 2, num, lanes, cfg)
-    return channel_from(mean, var, ptr, num, lanes, cfg)
+    """All at once, so that a program waits for memory once. What nothing uses is not loaded."""
+    if ptr.stats is None:
+        mean, var = (tl.full((1, 1, 1), 0.0, cfg.dtype),) * 2
+    else:
+        mean, var = load_per_set(ptr.stats, 2, num, lanes, cfg)
+    return Channel(
+        mean,
+        tl.rsqrt(var + num.eps),
+        load_parameter(ptr.gamma, 1.0, num, lanes, cfg),
+        load_parameter(ptr.beta, 0.0, num, lanes, cfg),
+        load_parameter(ptr.ddgamma, 0.0, num, lanes, cfg),
+        load_parameter(ptr.ddbeta, 0.0, num, lanes, cfg),
+        load_parameter(ptr.running_mean, 0.0, num, lanes, cfg),
+        load_parameter(ptr.running_var, 1.0, num, lanes, cfg),
+    )
 
 
 @triton.jit
@@ -90,7 +117,8 @@ def store_parameter_gradient(
             store(pointer, lanes.n * num.C + lanes.c, value, lanes.live)
         else:
             total = tl.sum(tl.where(lanes.live, value, 0.0), 0, keep_dims=True)
-            live = tl.max(lanes.live.to(tl.int32), 0, keep_dims=True) > 0
+            lane = tl.arange(0, total.shape[1])[None, :, None]
+            live = (lane % cfg.PADDED_K < cfg.K) & (lanes.c < num.C)
             if ptr.rows is None:
                 store(pointer, lanes.c, total, live)
             else:
@@ -101,32 +129,45 @@ def store_parameter_gradient(
 
 @triton.jit
 def partial_pointers(
-    ptr: Pointers, num: Numbers, lanes: Lanes, part: Tile, cfg: tl.constexpr
+    ptr: Pointers, num: Numbers, row: Tile, part: Tile, column: Tile, cfg: tl.constexpr
 ) -> Tile:
-    """Where the first of a part's sums lies. The others follow, C apart."""
-    return ptr.partials + ((lanes.row * num.parts + part) * cfg.steps.sums * num.C + lanes.c)
+    """Where the first of a part's sums lies. The others follow, a row's width apart."""
+    return ptr.partials + ((row * num.parts + part) * cfg.steps.sums * num.width + column)
 
 
 @triton.jit
 def store_partials(
     sums: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, part: Tile, cfg: tl.constexpr
 ) -> None:
-    pointers = partial_pointers(ptr, num, lanes, part, cfg)
+    pointers = partial_pointers(ptr, num, lanes.row, part, lanes.column, cfg)
     for i in tl.static_range(len(sums)):
-        tl.store(pointers + i * num.C, sums[i], lanes.live)
+        tl.store(pointers + i * num.width, sums[i], lanes.live)
+
+
+@triton.jit
+def find_parts(num: Numbers, lanes: Lanes, first: Tile, cfg: tl.constexpr) -> Tiles:
+    """COMBINE_PARTS parts from number `first` on, along axis 2, and the columns that hold them.
+
+    In a folded input, each of a channel's columns counts as a part of its own.
+    """
+    part = first + tl.arange(0, cfg.COMBINE_PARTS)[None, None, :]
+    if cfg.folded is None:
+        return part, lanes.c
+    else:
+        return part // num.fold, column_of(lanes.c, part % num.fold, num, cfg)
 
 
 @triton.jit
 def load_partials(
     ptr: Pointers, num: Numbers, lanes: Lanes, first: Tile, cfg: tl.constexpr
 ) -> Tiles:
-    """The sums of COMBINE_PARTS parts from number `first` on, with the parts along axis 2."""
-    part = first + tl.arange(0, cfg.COMBINE_PARTS)[None, None, :]
-    pointers = partial_pointers(ptr, num, lanes, part, cfg)
+    """The sums of the parts that `find_parts` gives."""
+    part, column = find_parts(num, lanes, first, cfg)
+    pointers = partial_pointers(ptr, num, lanes.row, part, column, cfg)
     SUMS: tl.constexpr = cfg.steps.sums
     sums = ()
     for i in tl.static_range(SUMS):
-        sums += (tl.load(pointers + i * num.C, lanes.live & (part < num.parts), 0.0),)
+        sums += (tl.load(pointers + i * num.width, lanes.live & (part < num.parts), 0.0),)
     return sums
 
 
@@ -134,7 +175,7 @@ def load_partials(
 def add_parts(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
     """Each channel's sums, added over all its parts in a fixed order."""
     sums = load_partials(ptr, num, lanes, 0, cfg)
-    for first in range(cfg.COMBINE_PARTS, num.parts, cfg.COMBINE_PARTS):
+    for first in range(cfg.COMBINE_PARTS, num.parts * num.fold, cfg.COMBINE_PARTS):
         sums = add(sums, load_partials(ptr, num, lanes, first, cfg))
     return [tl.sum(value, 2, keep_dims=True) for value in sums]
 

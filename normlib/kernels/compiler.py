@@ -37,6 +37,7 @@ class Variant:
     dtypes: Pointers
     warps: int
     vector: int = 1  # elements per load: large tensors and their rows start at multiples of this
+    registers: int | None = None  # the most that a thread may use
 
 
 def source(variant: Variant) -> ASTSource:
@@ -54,8 +55,9 @@ def source(variant: Variant) -> ASTSource:
     constants: dict[tuple[int, ...], Any] = {(2,): cfg}
     constants |= {(0, i): None for i, dtype in enumerate(variant.dtypes) if dtype is None}
 
-    row_length = Numbers._fields.index("C" if cfg.channels_last else "S")
-    multiples = {(1, row_length): variant.vector}
+    # Unless it is folded, a channels-last input's rows are C wide.
+    lengths = ["width"] + ["C"] * (not cfg.folded) if cfg.channels_last else ["S"]
+    multiples = {(1, Numbers._fields.index(name)): variant.vector for name in lengths}
     for i, dtype in enumerate(variant.dtypes[:LARGE_POINTERS]):
         if dtype is not None:
             multiples[0, i] = min(16, variant.vector * dtype.itemsize)
@@ -65,7 +67,9 @@ def source(variant: Variant) -> ASTSource:
 
 def compile_for(variant: Variant, target: Any) -> Any:
     """Machine code for a ``GPUTarget``, which need not be in this machine."""
-    options = {"num_warps": variant.warps, "enable_fp_fusion": True}
+    options: dict[str, Any] = {"num_warps": variant.warps, "enable_fp_fusion": True}
+    if target.backend == "cuda":
+        options["maxnreg"] = variant.registers
     if variant.cfg.early_launch:
         options["launch_pdl"] = True
     return triton.compile(source(variant), target=target, options=options)

@@ -11,10 +11,9 @@ from normlib.kernels.algebra import formulas
 from normlib.kernels.arguments import Numbers, Pass, Pointers, Tiles
 from normlib.kernels.backward import recompute, set_means
 from normlib.kernels.channels import (
+    Channel,
     add,
     add_parts,
-    load_channel,
-    load_parameter,
     store_parameter_gradient,
 )
 from normlib.kernels.tiles import (
@@ -33,10 +32,11 @@ from normlib.kernels.tiles import (
 
 
 @triton.jit
-def sum_tiles(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> Tiles:
+def sum_tiles(
+    job: Job, held: Inputs, channel: Channel, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+) -> Tiles:
     """Each channel's sums of dy, dy xhat, u, u xhat and u dy over the job's tiles."""
     lanes, first, last = job
-    channel = load_channel(ptr, num, lanes, cfg)
     sums = (per_thread(zeros(cfg), cfg),) * 5
     for index in tl.range(first, last, num_stages=cfg.stages):
         tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
@@ -47,14 +47,14 @@ def sum_tiles(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.const
 
 
 @triton.jit
-def combine(sums: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
+def combine(
+    sums: Tiles, channel: Channel, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
+) -> Tiles:
     """Each set's means of g, g xhat, h, h xhat, u, u xhat and u g; and gamma's gradient."""
     sum_dy, sum_dy_xhat, sum_u, sum_u_xhat, sum_u_dy = sums
-    channel = load_channel(ptr, num, lanes, cfg)
-    ddgamma = load_parameter(ptr.ddgamma, 0.0, num, lanes, cfg)
     M = cfg.K * channel_size(num, cfg)
     shares = formulas.double_backward_shares(
-        sum_dy, sum_dy_xhat, sum_u, sum_u_xhat, sum_u_dy, channel.gamma, ddgamma, M
+        sum_dy, sum_dy_xhat, sum_u, sum_u_xhat, sum_u_dy, channel.gamma, channel.ddgamma, M
     )
     means = set_means(shares, lanes, cfg)
     mean_u, mean_u_xhat = means[4], means[5]
@@ -65,14 +65,17 @@ def combine(sums: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.cons
 
 @triton.jit
 def apply(
-    means: Tiles, job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+    means: Tiles,
+    job: Job,
+    held: Inputs,
+    channel: Channel,
+    ptr: Pointers,
+    num: Numbers,
+    cfg: tl.constexpr,
 ) -> None:
     """Write dx2 and ddy, last tile first."""
     lanes, first, last = job
-    channel = load_channel(ptr, num, lanes, cfg)
-    rstd, gamma = channel.rstd, channel.gamma
-    ddgamma = load_parameter(ptr.ddgamma, 0.0, num, lanes, cfg)
-    ddbeta = load_parameter(ptr.ddbeta, 0.0, num, lanes, cfg)
+    rstd, gamma, ddgamma, ddbeta = channel.rstd, channel.gamma, channel.ddgamma, channel.ddbeta
     mean_u, mean_u_xhat = means[4], means[5]
     for_dx2 = formulas.dx2_coefficients(rstd, gamma, ddgamma, *means)
     for_ddy = formulas.ddy_coefficients(rstd, gamma, ddgamma, ddbeta, mean_u, mean_u_xhat)

@@ -69,7 +69,7 @@ def prepare(device: int, *fields: Any) -> tuple[Any, ...]:
     call = Call(*fields)
     recipe = write_recipe(call._replace(dtypes=Pointers(*call.dtypes)), device_of(device), _choose)
     scratch = [
-        (Pointers._fields.index(name), name == "counters", dtype, shape)
+        (Pointers._fields.index(name), dtype, shape)
         for name, (dtype, shape) in recipe.scratch.items()
     ]
     if not INTERPRETED:
@@ -116,8 +116,8 @@ def run(
     )
 
     tensors = list(ptr)
-    for slot, zeroed, dtype, shape in scratch:
-        tensors[slot] = buffer = (x.new_zeros if zeroed else x.new_empty)(shape, dtype=dtype)
+    for slot, dtype, shape in scratch:
+        tensors[slot] = buffer = x.new_empty(shape, dtype=dtype)
         addresses[slot] = buffer.data_ptr()
     arguments = Pointers(*tensors) if INTERPRETED else tuple(addresses)
     stream = None if INTERPRETED else current_stream(device)

@@ -7,9 +7,9 @@ from normlib.kernels.activations import activate
 from normlib.kernels.algebra import formulas
 from normlib.kernels.arguments import Numbers, Pass, Pointers, Tile, Tiles
 from normlib.kernels.channels import (
+    Channel,
     add,
-    channel_from,
-    load_parameter,
+    find_parts,
     load_partials,
     store_per_set,
 )
@@ -31,7 +31,9 @@ from normlib.kernels.tiles import (
 
 
 @triton.jit
-def sum_tiles(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> Tiles:
+def sum_tiles(
+    job: Job, held: Inputs, channel: Channel, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+) -> Tiles:
     """Each channel's mean and m2 over the job's tiles."""
     lanes, first, last = job
     pivot = tl.full(lanes.live.shape, 0.0, cfg.dtype)
@@ -56,9 +58,9 @@ def load_moments(
 ) -> Tiles:
     """The mean, m2 and count of COMBINE_PARTS parts. Parts past the last have a count of zero."""
     mean, m2 = load_partials(ptr, num, lanes, first, cfg)
-    part = first + tl.arange(0, cfg.COMBINE_PARTS)[None, None, :]
-    start = tl.minimum(part, num.parts) * num.steps
-    return mean, m2, elements(num, start, start + num.steps, cfg)
+    part, _ = find_parts(num, lanes, first, cfg)
+    start = tl.minimum(part, num.parts) * num.job_tiles
+    return mean, m2, elements(num, start, start + num.job_tiles, cfg)
 
 
 @triton.jit
@@ -67,7 +69,7 @@ def merge_parts(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) ->
     mean, m2, count = load_moments(ptr, num, lanes, 0, cfg)
     pivot = tl.sum(count * mean, 2, keep_dims=True) / tl.sum(count, 2, keep_dims=True)
     sums = formulas.sums_about(pivot, mean, m2, count)
-    for first in range(cfg.COMBINE_PARTS, num.parts, cfg.COMBINE_PARTS):
+    for first in range(cfg.COMBINE_PARTS, num.parts * num.fold, cfg.COMBINE_PARTS):
         mean, m2, count = load_moments(ptr, num, lanes, first, cfg)
         sums = add(sums, formulas.sums_about(pivot, mean, m2, count))
     sum_d, sum_d_d = [tl.sum(value, 2, keep_dims=True) for value in sums]
@@ -75,7 +77,9 @@ def merge_parts(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) ->
 
 
 @triton.jit
-def combine(sums: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
+def combine(
+    sums: Tiles, channel: Channel, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
+) -> Tiles:
     """Each set's mean and variance, from the moments of its channels."""
     mean, m2 = sums
     count = channel_size(num, cfg)
@@ -88,36 +92,36 @@ def combine(sums: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.cons
     var = tl.where(m2 < 0, 0.0, m2 / M)  # rounding can leave a constant set just below zero
 
     if ptr.running_mean is not None:
-        update_running(ptr.running_mean, mean, num, lanes, cfg)
-        update_running(ptr.running_var, formulas.unbiased(var, M), num, lanes, cfg)
+        new_mean = formulas.running_average(channel.running_mean, mean, num.momentum)
+        new_var = formulas.running_average(
+            channel.running_var, formulas.unbiased(var, M), num.momentum
+        )
+        tl.debug_barrier()  # several threads read each old value, and one overwrites it
+        store(ptr.running_mean, lanes.c, new_mean, lanes.live)
+        store(ptr.running_var, lanes.c, new_var, lanes.live)
     return mean, var
 
 
 @triton.jit
-def update_running(
-    pointer: Tile, value: Tile, num: Numbers, lanes: Lanes, cfg: tl.constexpr
-) -> None:
-    old = load_parameter(pointer, 0.0, num, lanes, cfg)
-    new = formulas.running_average(old, value, num.momentum)
-    tl.debug_barrier()  # several threads read each old value, and one overwrites it
-    store(pointer, lanes.c, new, lanes.live)
-
-
-@triton.jit
 def apply(
-    means: Tiles, job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+    means: Tiles,
+    job: Job,
+    held: Inputs,
+    channel: Channel,
+    ptr: Pointers,
+    num: Numbers,
+    cfg: tl.constexpr,
 ) -> None:
     """Write y, last tile first: the tiles that were summed last are still in the cache."""
     lanes, first, last = job
     if cfg.frozen:
-        mean = load_parameter(ptr.running_mean, 0.0, num, lanes, cfg)
-        var = load_parameter(ptr.running_var, 1.0, num, lanes, cfg)
+        mean, var = channel.running_mean, channel.running_var
         if ptr.means is not None:
             if first == 0:  # the backward must see these values, whatever happens to the buffers
                 store_per_set(ptr.means, (mean, var), num, lanes, cfg)
     else:
         mean, var = means
-    mean, rstd, gamma, beta = channel_from(mean, var, ptr, num, lanes, cfg)
+    rstd, gamma, beta = tl.rsqrt(var + num.eps), channel.gamma, channel.beta
 
     for step in tl.range(0, last - first, num_stages=cfg.stages):
         tile = read(ptr, num, lanes, last - 1 - step, LAST_USE, cfg) if held is None else held

@@ -10,10 +10,15 @@ import triton
 import triton.language as tl
 
 from normlib.kernels.arguments import Numbers, Pointers, Tile
-from normlib.kernels.channels import load_per_set, store_partials, store_per_set
+from normlib.kernels.channels import (
+    Channel,
+    load_channel,
+    load_per_set,
+    store_partials,
+    store_per_set,
+)
 from normlib.kernels.tiles import (
     LAST_USE,
-    NEEDED_AGAIN,
     Inputs,
     Job,
     Lanes,
@@ -22,6 +27,9 @@ from normlib.kernels.tiles import (
     read,
     store,
 )
+
+SUMMED, COMBINED = tl.constexpr(1), tl.constexpr(2)
+COUNTER_STRIDE = tl.constexpr(8)  # each counter has a 32-byte sector of memory to itself
 
 
 @triton.jit
@@ -40,7 +48,7 @@ def job_of(num: Numbers, lanes: Lanes, part: Tile, cfg: tl.constexpr) -> Job:
     if cfg.one_tile:
         return Job(lanes, part, part + 1)
     else:
-        return Job(lanes, part * num.steps, tl.minimum((part + 1) * num.steps, num.tiles))
+        return Job(lanes, part * num.job_tiles, tl.minimum((part + 1) * num.job_tiles, num.tiles))
 
 
 @triton.jit
@@ -49,12 +57,13 @@ def whole_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     row, block = program // num.slabs, program % num.slabs
     lanes = group_lanes(num, row, block, 1 if cfg.pooled else cfg.BLOCK_N, cfg.BLOCK_C, cfg)
     job = job_of(num, lanes, tl.full((), 0, cfg.index), cfg)
+    channel = load_channel(ptr, num, lanes, cfg)
     # A single tile is read once, and held in registers. Longer jobs read their tiles twice.
     held = read(ptr, num, lanes, job.first, LAST_USE, cfg) if cfg.one_tile else None
 
-    sums = cfg.steps.sum_tiles(job, held, ptr, num, cfg)
-    means = cfg.steps.combine(sums, ptr, num, lanes, cfg)
-    cfg.steps.apply(means, job, held, ptr, num, cfg)
+    sums = cfg.steps.sum_tiles(job, held, channel, ptr, num, cfg)
+    means = cfg.steps.combine(sums, channel, ptr, num, lanes, cfg)
+    cfg.steps.apply(means, job, held, channel, ptr, num, cfg)
     if ptr.means is not None:
         store_per_set(ptr.means, means, num, lanes, cfg)
 
@@ -65,16 +74,14 @@ def find_job(num: Numbers, number: Tile, cfg: tl.constexpr) -> Job:
     block, rest = number % num.slab_blocks, number // num.slab_blocks
     part, slab = rest % num.parts, rest // num.parts
     block += slab % num.slabs * num.slab_blocks
-    row, n, c, live = channel_lanes(num, slab // num.slabs, block, cfg)
-    number = tl.full((1, 1, 1), number, cfg.index)  # the interpreter cannot mask with a scalar
-    live = live & (number >= 0) & (number < num.jobs)
-    return job_of(num, Lanes(row, n, c, live), part, cfg)
+    return job_of(num, channel_lanes(num, slab // num.slabs, block, cfg), part, cfg)
 
 
 @triton.jit
-def sum_job(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
-    sums = cfg.steps.sum_tiles(job, held, ptr, num, cfg)
-    part = job.first if cfg.one_tile else job.first // num.steps
+def sum_job(job: Job, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
+    channel = load_channel(ptr, num, job.lanes, cfg)
+    sums = cfg.steps.sum_tiles(job, None, channel, ptr, num, cfg)
+    part = job.first if cfg.one_tile else job.first // num.job_tiles
     store_partials(sums, ptr, num, job.lanes, part, cfg)
 
 
@@ -82,24 +89,27 @@ def sum_job(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constex
 def combine_job(slab: Tile, block: Tile, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     block += slab % num.slabs * num.slab_combines
     lanes = group_lanes(num, slab // num.slabs, block, 1, cfg.COMBINE_C, cfg)
+    channel = load_channel(ptr, num, lanes, cfg)
     sums = cfg.steps.merge_parts(ptr, num, lanes, cfg)
-    means = cfg.steps.combine(sums, ptr, num, lanes, cfg)
+    means = cfg.steps.combine(sums, channel, ptr, num, lanes, cfg)
     store_per_set(ptr.means, means, num, lanes, cfg)
 
 
 @triton.jit
-def apply_job(job: Job, held: Inputs, ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
+def apply_job(
+    job: Job, held: Inputs, channel: Channel, ptr: Pointers, num: Numbers, cfg: tl.constexpr
+) -> None:
     if cfg.frozen:
         MEANS: tl.constexpr = cfg.steps.means
         means = (tl.full((1, 1, 1), 0.0, cfg.dtype),) * MEANS
     else:
         means = load_per_set(ptr.means, cfg.steps.means, num, job.lanes, cfg)
-    cfg.steps.apply(means, job, held, ptr, num, cfg)
+    cfg.steps.apply(means, job, held, channel, ptr, num, cfg)
 
 
 @triton.jit
 def sum_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
-    sum_job(find_job(num, start(cfg), cfg), None, ptr, num, cfg)
+    sum_job(find_job(num, start(cfg), cfg), ptr, num, cfg)
 
 
 @triton.jit
@@ -111,7 +121,14 @@ def combine_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
 @triton.jit
 def apply_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     # Last job first: what `sum_kernel` read last is still in the cache.
-    apply_job(find_job(num, num.jobs - 1 - start(cfg), cfg), None, ptr, num, cfg)
+    job = find_job(num, num.jobs - 1 - start(cfg), cfg)
+    apply_job(job, None, load_channel(ptr, num, job.lanes, cfg), ptr, num, cfg)
+
+
+@triton.jit
+def counter(ptr: Pointers, slab: Tile, WHICH: tl.constexpr) -> Tile:
+    """A slab's count of jobs SUMMED or blocks COMBINED. The count of tickets comes first."""
+    return ptr.counters + (2 * slab + WHICH) * COUNTER_STRIDE
 
 
 @triton.jit
@@ -129,52 +146,64 @@ def wait_for(counter: Tile, jobs: Tile) -> None:
 
 @triton.jit
 def lag_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
-    """Ticket t sums job t, may combine a slab some way behind, and applies a job further behind.
+    """In turn t, one program sums job t and another applies job t - lag.
+
+    The first few that sum a slab go on to combine the slab before it.
 
     It cannot deadlock. A program takes its ticket once it is running, so every earlier ticket
-    belongs to a program that is running or done, whatever else the GPU is doing. The plan makes
-    `combine_lag` at least a slab's jobs, and `apply_lag` at least `combine_lag` plus a slab's
-    combines, so a program waits only for earlier tickets. The earliest unfinished ticket
-    therefore waits for nothing.
+    belongs to a program that is running or done, whatever else the GPU is doing. A combine waits
+    for the sums of earlier turns, and the plan makes `lag` at least a slab's jobs plus its
+    combines, so an apply waits for earlier turns too. The earliest unfinished ticket therefore
+    waits for nothing.
     """
     start(cfg)
     ticket = tl.atomic_add(ptr.counters, 1, sem="relaxed").to(cfg.index)
-    summed, combined = ptr.counters + 1, ptr.counters + 2  # a pair of counters for each slab
-    slab_jobs = num.slab_blocks * num.parts
+    turn, slab_jobs = ticket // 2, num.slab_blocks * num.parts
 
-    # Ask for both tiles now, so that the memory works on them during the waits below.
-    ahead, behind = find_job(num, ticket, cfg), find_job(num, ticket - num.apply_lag, cfg)
-    ahead_tile = read(ptr, num, ahead.lanes, ahead.first, NEEDED_AGAIN, cfg)
-    behind_tile = read(ptr, num, behind.lanes, behind.first, LAST_USE, cfg)
+    if ticket % 2 == 0:
+        if turn < num.jobs:
+            sum_job(find_job(num, turn, cfg), ptr, num, cfg)
+            signal(counter(ptr, turn // slab_jobs, SUMMED))
+        slab, block = turn // slab_jobs - 1, turn % slab_jobs
+        if slab >= 0 and turn < num.jobs + slab_jobs and block < num.slab_combines:
+            wait_for(counter(ptr, slab, SUMMED), slab_jobs)
+            combine_job(slab, block, ptr, num, cfg)
+            signal(counter(ptr, slab, COMBINED))
 
-    if ticket < num.jobs:
-        sum_job(ahead, ahead_tile, ptr, num, cfg)
-        signal(summed + 2 * (ticket // slab_jobs))
+    elif turn >= num.lag:
+        job = find_job(num, turn - num.lag, cfg)
+        # Ask for the tile now, so that it arrives during the wait.
+        channel = load_channel(ptr, num, job.lanes, cfg)
+        held = read(ptr, num, job.lanes, job.first, LAST_USE, cfg)
+        wait_for(counter(ptr, (turn - num.lag) // slab_jobs, COMBINED), num.slab_combines)
+        apply_job(job, held, channel, ptr, num, cfg)
 
-    number = ticket - num.combine_lag
-    slab, block = number // slab_jobs, number % slab_jobs
-    if number >= 0 and number < num.jobs and block < num.slab_combines:
-        wait_for(summed + 2 * slab, slab_jobs)
-        combine_job(slab, block, ptr, num, cfg)
-        signal(combined + 2 * slab)
 
-    if ticket >= num.apply_lag:
-        wait_for(combined + 2 * ((ticket - num.apply_lag) // slab_jobs), num.slab_combines)
-        apply_job(behind, behind_tile, ptr, num, cfg)
+@triton.jit
+def clear_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
+    """Zero the counters. Unlike torch's `zeros`, this lets the next kernel start early."""
+    index = start(cfg) * cfg.BLOCK_S + tl.arange(0, cfg.BLOCK_S)
+    tl.store(ptr.counters + index, 0, index < num.S)
 
 
 @triton.jit
 def add_rows_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     """Add the rows that `store_parameter_gradient` wrote, in a fixed order."""
-    c = start(cfg) * cfg.BLOCK_C + tl.arange(0, cfg.BLOCK_C)[None, :]
+    if not cfg.rows_ready:
+        start(cfg)
+    c = tl.program_id(0).to(cfg.index) * cfg.BLOCK_C + tl.arange(0, cfg.BLOCK_C)[None, :]
     dgamma = tl.full((cfg.BLOCK_N, cfg.BLOCK_C), 0.0, cfg.dtype)
     dbeta = dgamma
     for first in range(0, num.rows, cfg.BLOCK_N):
         row = first + tl.arange(0, cfg.BLOCK_N)[:, None]
         mask = (row < num.rows) & (c < num.C)
+        # ".cg" reads past the L1 cache, which may be stale until `start`.
         if ptr.dgamma is not None:
-            dgamma += tl.load(ptr.rows + row * num.C + c, mask, 0.0)
+            dgamma += tl.load(ptr.rows + row * num.C + c, mask, 0.0, cache_modifier=".cg")
         if ptr.dbeta is not None:
-            dbeta += tl.load(ptr.rows + (num.rows + row) * num.C + c, mask, 0.0)
+            row += num.rows
+            dbeta += tl.load(ptr.rows + row * num.C + c, mask, 0.0, cache_modifier=".cg")
     store(ptr.dgamma, c, tl.sum(dgamma, 0, keep_dims=True), c < num.C)
     store(ptr.dbeta, c, tl.sum(dbeta, 0, keep_dims=True), c < num.C)
+    if cfg.rows_ready:
+        start(cfg)  # whatever waits for this kernel must find the one before it done, too

@@ -21,8 +21,10 @@ class Lanes(NamedTuple):
     """The channels that a program holds."""
 
     row: Tile  # which block of samples; 0 in batch norm, whose tiles span the batch
+    block: Tile  # which block of channels
     n: Tile
     c: Tile
+    column: Tile  # in a channels-last row. It is c, unless the input is folded
     live: Tile  # false in lanes that only pad the tile
 
 
@@ -48,8 +50,27 @@ class Inputs(NamedTuple):
 def channel_lanes(num: Numbers, row: Tile, block: Tile, cfg: tl.constexpr) -> Lanes:
     """BLOCK_C consecutive channels of one sample. Groups may straddle them."""
     n = tl.full((1, 1, 1), row, cfg.index)
-    c = block * cfg.BLOCK_C + tl.arange(0, cfg.BLOCK_C)[None, :, None]
-    return Lanes(row, n, c, c < num.C)
+    column = block * cfg.BLOCK_C + tl.arange(0, cfg.BLOCK_C)[None, :, None]
+    return Lanes(row, block, n, channel_in(column, num, cfg), column, column < num.width)
+
+
+@triton.jit
+def channel_in(column: Tile, num: Numbers, cfg: tl.constexpr) -> Tile:
+    if cfg.folded == "planes":
+        return column // num.fold
+    elif cfg.folded == "rows":
+        return column % num.C
+    else:
+        return column
+
+
+@triton.jit
+def column_of(c: Tile, copy: Tile, num: Numbers, cfg: tl.constexpr) -> Tile:
+    """The inverse of `channel_in`: a channel has `num.fold` columns, and `copy` picks one."""
+    if cfg.folded == "planes":
+        return c * num.fold + copy
+    else:
+        return copy * num.C + c
 
 
 @triton.jit
@@ -71,7 +92,7 @@ def group_lanes(
         group = block * (LANES // cfg.PADDED_K) + lane // cfg.PADDED_K
         c = group * cfg.K + lane % cfg.PADDED_K
         live = (lane % cfg.PADDED_K < cfg.K) & (c < num.C)
-    return Lanes(row, n, c, live & (n < num.N))
+    return Lanes(row, block, n, c, c, live & (n < num.N))
 
 
 @triton.jit
@@ -86,7 +107,7 @@ def locate(num: Numbers, lanes: Lanes, index: Tile, cfg: tl.constexpr) -> Tiles:
         index = index % across
     s = index * cfg.BLOCK_S + tl.arange(0, cfg.BLOCK_S)[None, None, :]
     if cfg.channels_last:
-        offsets = (n * num.S + s) * num.C + lanes.c
+        offsets = (n * num.S + s) * num.width + lanes.column
     else:
         offsets = (n * num.C + lanes.c) * num.S + s
     return offsets, mask & (s < num.S)
@@ -113,10 +134,8 @@ def elements(num: Numbers, first: Tile, last: Tile, cfg: tl.constexpr) -> Tile:
 @triton.jit
 def channel_size(num: Numbers, cfg: tl.constexpr) -> Tile:
     """How many elements one channel gives its set. The set has K times as many."""
-    if cfg.pooled:
-        return num.N.to(cfg.dtype) * num.S.to(cfg.dtype)
-    else:
-        return num.S.to(cfg.dtype)
+    size = num.S.to(cfg.dtype) * num.fold.to(cfg.dtype)
+    return size * num.N.to(cfg.dtype) if cfg.pooled else size
 
 
 @triton.jit
@@ -143,7 +162,8 @@ def per_thread(tile: Tile, cfg: tl.constexpr) -> Tile:
 def per_channel(tile: Tile, cfg: tl.constexpr) -> Tile:
     """Add up each channel's elements."""
     if cfg.pooled and cfg.BLOCK_N > 1:
-        tile = tl.sum(tile, 0, keep_dims=True)
+        # One sum over both axes: each costs a trip through shared memory.
+        tile = tl.reshape(tl.permute(tile, (1, 0, 2)), (1, cfg.BLOCK_C, tile.numel // cfg.BLOCK_C))
     return tl.sum(tile, 2, keep_dims=True)
 
 
