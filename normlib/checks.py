@@ -13,6 +13,7 @@ from normlib.torch_internals import autograd_forbids_overwriting, transforming
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 DENSE = torch.strided
+LARGEST_FLOAT = sys.float_info.max
 Options = tuple[str | None, float, torch.dtype | None, bool]  # the four keyword-only arguments
 
 
@@ -246,9 +247,11 @@ def make_spec(
     promoted: bool = False,
 ) -> Spec:
     activation, negative_slope, out_dtype, inplace = options
-    check_options(options)
-    eps = number("eps", eps)
-    if not 0 <= eps <= sys.float_info.max:
+    if activation is not None or out_dtype is not None or inplace is not False:
+        check_options(options)
+    if type(eps) is not float:
+        eps = number("eps", eps)
+    if not 0 <= eps <= LARGEST_FLOAT:
         raise ValueError(f"eps must be non-negative and finite, but got {eps}")
     if out_dtype is None:
         out_dtype = torch.float32 if promoted and not inplace else x.dtype
@@ -262,7 +265,7 @@ def check_options(options: Options) -> None:
         raise ValueError(f"activation must be None or one of {ACTIVATIONS}, but is {activation!r}")
     if activation == "leaky_relu":
         slope = number("negative_slope", negative_slope)
-        if not -sys.float_info.max <= slope <= sys.float_info.max:
+        if not -LARGEST_FLOAT <= slope <= LARGEST_FLOAT:
             raise ValueError(f"negative_slope must be finite, but is {slope}")
     if inplace not in (False, True):
         raise TypeError(f"inplace must be True or False, but is {inplace!r}")

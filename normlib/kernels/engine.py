@@ -4,6 +4,7 @@ Small inputs are bound by this Python, so all that depends only on sizes and typ
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -98,7 +99,7 @@ def run(
 
     addresses = [None if t is None else t.data_ptr() for t in ptr]
     dtypes = tuple([None if t is None else t.dtype for t in ptr])
-    aligned = not any([address % 16 for address in addresses[:LARGE_POINTERS] if address])
+    aligned = math.gcd(16, *filter(None, addresses[:LARGE_POINTERS])) == 16
     parameter = ptr.beta if ptr.gamma is None else ptr.gamma
     per_sample = parameter is not None and parameter.dim() == 2
     exchanges = exchange is not None
@@ -117,7 +118,7 @@ def run(
 
     tensors = list(ptr)
     for slot, dtype, shape in scratch:
-        tensors[slot] = buffer = x.new_empty(shape, dtype=dtype)
+        tensors[slot] = buffer = x.new_empty(*shape, dtype=dtype)
         addresses[slot] = buffer.data_ptr()
     arguments = Pointers(*tensors) if INTERPRETED else tuple(addresses)
     stream = None if INTERPRETED else current_stream(device)
