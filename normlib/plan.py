@@ -10,6 +10,7 @@ from normlib.tiling import Tiling, cdiv, ceil_pow2, count_tiles, fit, per_warp
 
 SCHEDULES = ("whole", "split", "lag")
 WIDEST_GROUP = 16384  # channels; one program must hold a sum for each
+SHARED_BYTES = 2**16  # for tiles in flight; more would not fit on smaller GPUs
 LONGEST_JOB = 512  # tiles; rounding error grows with the length of a running sum
 
 
@@ -85,8 +86,9 @@ def why_not_lag(p: Problem, device: Device) -> str | None:
 
 def whole(p: Problem, device: Device, reason: str) -> Plan:
     t = (tiling.whole_channels_last if p.channels_last else tiling.whole_contiguous)(p, device)
-    steps = count_tiles(p, t)
-    return Plan("whole", reason, t._replace(job_tiles=steps, stages=t.stages if steps > 1 else 1))
+    tiles = count_tiles(p, t)
+    buffers = SHARED_BYTES // (t.elements * p.read_bytes) if tiles > 1 else 0
+    return Plan("whole", reason, t._replace(job_tiles=tiles, stages=min(t.stages, 1 + buffers)))
 
 
 def split(p: Problem, device: Device, reason: str) -> Plan:
@@ -96,9 +98,8 @@ def split(p: Problem, device: Device, reason: str) -> Plan:
     warps = 2 if p.vector * p.itemsize >= 8 else 4
     double = p.name == "double_backward"
     t = tiling.shared(p, warps * short, warps, stages=3 if double else 4)
-    parts = cdiv(
-        (4 if double and warps == 2 else 8) * device.sms, p.samples * cdiv(p.width, t.block_c)
-    )
+    programs = (4 if double and warps == 2 else 8) * device.sms
+    parts = cdiv(programs, p.samples * cdiv(p.width, t.block_c))
     # Scratch matters for a large input: there, a job's sums are under 4% of what it reads.
     large = p.bytes > 2**23
     bytes_per_channel = (100 if large else 50) * (5 if double else 2)
@@ -109,11 +110,14 @@ def split(p: Problem, device: Device, reason: str) -> Plan:
     combining = (4 if double else 16) * device.warp  # parts for each warp
     combine_parts = fit(parts * p.fold, 8 * combining // lanes)
     apply_warps = warps if p.channels_last and not double else 4
+    apply_tiling = tiling.shared(p, apply_warps * warp, apply_warps, stages=1)
+    if double and p.channels_last:  # each channel has seven coefficients
+        apply_tiling = apply_tiling._replace(vector=tiling.FEW_CHANNELS)
     return Plan(
         "split",
         reason,
         t,
-        apply_tiling=tiling.shared(p, apply_warps * warp, apply_warps, stages=1),
+        apply_tiling=apply_tiling,
         combine_c=lanes,
         combine_parts=combine_parts,
         combine_warps=8 if lanes * combine_parts > 4 * combining else 4,

@@ -84,25 +84,30 @@ def whole_contiguous(p: Problem, device: Device) -> Tiling:
         t = Tiling(rows, block_c, plane, 1, max(4, padded // lean), 1)
         return t if p.pooled else pack_sets(p, t, small_tile)
 
-    warps, stages = loop_over_sets(p, device)
+    # Light kernels fit in 64 registers a thread, and the compiler does not aim for that by itself.
+    light = p.vector > 1 and not (p.pooled or p.gated or p.mixed or p.name == "double_backward")
+    warps, stages = loop_over_sets(p, device, light)
+    if light:  # or a wide group would leave a tile only a few positions
+        warps = max(warps, fit(MOST_WARPS, block_c * min(plane, 4 * device.warp) // warp))
     block_s = fit(p.S, warps * warp // block_c)
     if p.pooled:  # one load for each thread along a plane, and the rest down the batch
         block_s = min(block_s, max(warps * device.warp * p.vector, warps * warp // rows))
     block_n = fit(rows, warps * warp // (block_c * block_s))
-    light = p.vector > 1 and not (p.gated or p.mixed or p.name == "double_backward")
-    registers = registers_for(2, warps) if warps == MOST_WARPS and light else None
+    registers = registers_for(32 // warps, warps) if light and warps > 4 and block_c <= 64 else None
     return Tiling(block_n, block_c, block_s, 1, warps, in_flight(p, stages), registers=registers)
 
 
-def loop_over_sets(p: Problem, device: Device) -> tuple[int, int]:
+def loop_over_sets(p: Problem, device: Device, light: bool) -> tuple[int, int]:
     """Warps and stages. Larger programs are fewer at once, so more of each set stays cached."""
     many = p.sets >= device.sms
     if p.set_bytes <= 2**14 or p.set_bytes <= 2**15 and many:
         return 4, 1
     if p.pooled:
         return 8, 1
-    if p.name == "forward" and many and (p.set_bytes <= 2**16 or p.gated or p.vector == 1):
-        return 8, 5  # more would not fit in the shared memory of smaller GPUs
+    if p.name == "forward" and many and not light:
+        return 8, 5
+    if p.name == "forward" and many and p.set_bytes <= 2**16:
+        return 8, 1
     return MOST_WARPS, 1
 
 
@@ -114,23 +119,22 @@ def whole_channels_last(p: Problem, device: Device) -> Tiling:
         # Each program writes a row of dgamma. With many samples in a tile, the rows are few.
         t = Tiling(1, block_c, ceil_pow2(p.S), 1, fit(8, block_c * ceil_pow2(p.S) // 128), 1)
         return t._replace(block_n=fit(p.samples, t.warps * warp // t.elements))
-    if 4 < p.S <= 256 and p.K % FEW_CHANNELS and p.K > 2 and not p.is_small:
+    ragged = p.K > 2 and p.K % FEW_CHANNELS != 0
+    if ragged and 4 < p.S <= (128 if p.itemsize == 2 else 16) and not p.is_small:
         # Groups start anywhere, so loads are narrow. A wide, short tile keeps sums within threads.
         warps, block_s = (1, 4) if p.S <= 64 else (4, 8)
         t = Tiling(1, block_c, block_s, 1, max(warps, fit(8, block_c // 256)), 1)
         return pack_sets(p, t, 4 * device.warp * block_s)._replace(block_n=1)
 
-    # Sums across warps cost more than a full register file or a short loop.
-    fits_one_warp = p.vector > 1 and block_c * p.itemsize <= 64 and p.name != "double_backward"
-    if fits_one_warp and 16 < p.S <= 64:
-        return Tiling(1, block_c, ceil_pow2(p.S), 1, 1, 1)
     vector = 8
     if p.S <= 4:
         warps, stages, warp = 4, 1, min(warp, 16 * device.warp)
-    elif p.S <= 64 or p.S <= 256 and p.vector < FEW_CHANNELS:
-        warps, stages = 1, 3
+    elif p.S > 16 and p.vector >= FEW_CHANNELS:
+        # Sums across warps are slow, so a tile gets no more warps than it takes to hold it.
+        warps = 1 if p.S <= 32 else 2 if p.S <= 64 else 4 if p.S <= 256 else 8
+        stages, vector, warp = 1, FEW_CHANNELS, per_warp(p, device, lean=block_c * p.itemsize > 64)
     elif p.S <= 256:
-        warps, stages, vector = 4, 1, FEW_CHANNELS
+        warps, stages = 1, 3
     else:
         warps, stages, warp = 4, 5, min(warp, 16 * device.warp)
     warps = max(warps, min(block_c * fit(p.S, 32 if p.K > 1 else 1) // warp, 8))
@@ -177,6 +181,8 @@ def lagged(p: Problem, device: Device) -> Tiling:
         block_c = fit(p.C, elements // (block_n * ceil_pow2(p.S)))
     elif 8 * (-p.S % elements) > p.S:  # a plane would leave much of its last tile empty
         block_c = fit(p.C, max(4, elements // ceil_pow2(p.S)))
+    if p.name == "double_backward" and block_c > 1 and not p.channels_last:
+        elements //= 2  # each channel's sums and coefficients need registers too
     block_s = fit(p.S, elements // (block_n * block_c))
     vector = FEW_CHANNELS if p.channels_last else 8
     registers = registers_for(3, warps=4) if p.name == "forward" and not p.gated else None

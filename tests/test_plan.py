@@ -75,7 +75,7 @@ def test_programs_cover_the_input(schedule):
             kernel, cfg, num = launch.variant.kernel, launch.variant.cfg, launch.num
             samples = 1 if cfg.pooled else num.N
             if kernel is schedules.clear_kernel:
-                assert launch.programs * cfg.BLOCK_S >= num.S == recipe.scratch["counters"][1][0]
+                assert launch.programs * cfg.BLOCK_S >= recipe.scratch["counters"][1][0]
                 continue
             assert num.N * num.width * num.S == math.prod(case.shape), case
             assert num.width == num.C * num.fold and num.C == case.shape[1], case

@@ -4,7 +4,6 @@ Import this before Triton. Without a GPU it turns on Triton's interpreter, so th
 run, slowly, on the CPU.
 """
 
-import math
 import os
 import sys
 import textwrap
@@ -18,6 +17,7 @@ import torch
 from normlib import backends, plan
 from normlib.bench import contenders, reference, results, timing
 from normlib.bench.cases import Case
+from normlib.bench.measure import observe
 from normlib.bench.reference import Tensors
 from normlib.bench.results import Results, Row
 
@@ -91,12 +91,7 @@ def _race(name: str, rungs: Mapping[str, Rung], case: Case) -> list[Row]:
                 with _schedule(rung):
                     run = _runner(rung, name, t)
                     peer = isinstance(rung, str) and not rung.startswith("normlib")
-                    error = _checked(run, name, t, want, strict=not peer)
-                    row["error"] = error if math.isfinite(error) else None
-                    row |= {
-                        "peak_bytes": timing.peak_bytes(run),
-                        "us": round(timing.gpu_us(run), 2),
-                    }
+                    row |= observe(run, _checked(run, name, t, want, strict=not peer))
             except TritonError as refusal:
                 row |= {"us": None, "note": str(refusal).strip().splitlines()[-1]}
             rows.append(row)

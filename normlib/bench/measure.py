@@ -1,7 +1,7 @@
 """Check and time one case."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache
 
@@ -68,6 +68,11 @@ def _check_and_time(
     error = reference.error(run(), want)
     if contender == "normlib" and error > reference.tolerance(case, name):
         raise WrongResult(f"{case}, {name}: the relative error is {error:.1e}")
+    return observe(run, error)
+
+
+def observe(run: Callable[[], object], error: float) -> Row:
+    """A row's measurements, for a pass that has been checked."""
     return {
         "error": error if math.isfinite(error) else None,
         "peak_bytes": timing.peak_bytes(run),

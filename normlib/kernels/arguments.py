@@ -116,7 +116,7 @@ class Config:
     ROUNDS: int = 1  # times that the threads together step along a tile's positions
     COMBINE_C: int = 1  # lanes of a combining program
     COMBINE_PARTS: int = 1  # parts that it loads at once
-    tiny_sets: bool = False  # a tile holds whole groups, and more of them than positions
+    tiny_sets: bool = False  # a tile holds several samples' groups, or more groups than positions
     one_tile: bool = False  # every job is a single tile, so its loops compile away
     rows_ready: bool = False  # `ptr.rows` was written before the last kernel started
     stages: int = 1  # tiles that a loop has in flight

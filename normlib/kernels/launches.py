@@ -107,9 +107,8 @@ def write_recipe(call: Call, device: Device, chooser: Chooser = choose) -> Recip
     before, after = [], []
     t = plan.tiling
     if plan.schedule == "whole":
-        cfg = replace(
-            base, tiny_sets=p.K > 1 and (t.block_n > 1 or t.block_c // base.PADDED_K > t.block_s)
-        )
+        tiny = p.K > 1 and (t.block_n > 1 or t.block_c // base.PADDED_K > t.block_s)
+        cfg = replace(base, tiny_sets=tiny)
         before.append(Launch(over_tiles(schedules.whole_kernel, t, cfg), num.rows * num.slabs, num))
     elif plan.schedule == "lag":
         variant = over_tiles(schedules.lag_kernel, t, replace(base, **combining))
@@ -150,7 +149,7 @@ def tiled(cfg: Config, p: Problem, t: Tiling) -> Config:
 def clear(cfg: Config, counters: int, num: Numbers) -> Launch:
     cfg = Config(None, None, cfg.index, cfg.early_launch, BLOCK_S=1024)  # one kernel for all calls
     variant = Variant(schedules.clear_kernel, cfg, Pointers(counters=torch.int32), warps=4)
-    return Launch(variant, cdiv(counters, cfg.BLOCK_S), num._replace(S=counters))
+    return Launch(variant, cdiv(counters, cfg.BLOCK_S), num)
 
 
 def add_rows(cfg: Config, dtypes: Pointers, num: Numbers) -> Launch:
@@ -171,10 +170,8 @@ def scratch_for(
         if call.dtypes.means is None:
             scratch["means"] = real, (call.steps.means, num.sets)
     if plan.schedule == "lag":
-        scratch["counters"] = (
-            torch.int32,
-            ((1 + 2 * p.samples * num.slabs) * schedules.COUNTER_STRIDE.value,),
-        )
+        counters = 1 + 2 * p.samples * num.slabs
+        scratch["counters"] = torch.int32, (counters * schedules.COUNTER_STRIDE.value,)
     if num.rows > 1 and not call.per_sample and (call.dtypes.dgamma or call.dtypes.dbeta):
         scratch["rows"] = real, (2, num.rows, p.C)
     return scratch
@@ -190,7 +187,7 @@ def numbers(call: Call, p: Problem, plan: Plan, tiling: Tiling) -> Numbers:
     combine_width *= p.fold
     slab_width = min(math.lcm(block_width, combine_width), p.width)
     if p.folded == "rows" or plan.schedule == "split" and p.channels_last:
-        slab_width = p.width  # nothing waits for a slab, so read whole rows
+        slab_width = p.width  # a channel is all over the row, or nothing waits for a slab
     slabs = cdiv(p.width, slab_width)
     slab_blocks, slab_combines = cdiv(slab_width, block_width), cdiv(slab_width, combine_width)
     jobs = p.samples * slabs * slab_blocks * parts

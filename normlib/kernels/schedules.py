@@ -183,7 +183,8 @@ def lag_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
 def clear_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     """Zero the counters. Unlike torch's `zeros`, this lets the next kernel start early."""
     index = start(cfg) * cfg.BLOCK_S + tl.arange(0, cfg.BLOCK_S)
-    tl.store(ptr.counters + index, 0, index < num.S)
+    slabs = num.jobs // (num.slab_blocks * num.parts)
+    tl.store(ptr.counters + index, 0, index < (1 + 2 * slabs) * COUNTER_STRIDE)
 
 
 @triton.jit
