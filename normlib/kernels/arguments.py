@@ -34,7 +34,7 @@ class Pointers(NamedTuple):
     stats: Any = None  # (2, sets): the forward's means and variances
     means: Any = None  # (Pass.means, sets): what `combine` hands to `apply`
     # Scratch.
-    partials: Any = None  # (samples, parts, Pass.sums, C): what `sum_tiles` hands to `combine`
+    partials: Any = None  # (samples, parts, Pass.sums, width): from `sum_tiles` to `combine`
     counters: Any = None  # the lag schedule's tickets and signals
     rows: Any = None  # (2, rows, C): dgamma and dbeta of each block of samples, still to be added
 

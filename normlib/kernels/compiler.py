@@ -55,8 +55,9 @@ def source(variant: Variant) -> ASTSource:
     constants: dict[tuple[int, ...], Any] = {(2,): cfg}
     constants |= {(0, i): None for i, dtype in enumerate(variant.dtypes) if dtype is None}
 
-    # Unless it is folded, a channels-last input's rows are C wide.
-    lengths = ["width"] + ["C"] * (not cfg.folded) if cfg.channels_last else ["S"]
+    lengths = ["width" if cfg.channels_last else "S"]
+    if cfg.channels_last and not cfg.folded:
+        lengths.append("C")  # the same number
     multiples = {(1, Numbers._fields.index(name)): variant.vector for name in lengths}
     for i, dtype in enumerate(variant.dtypes[:LARGE_POINTERS]):
         if dtype is not None:
