@@ -58,7 +58,7 @@ SECTIONS = [
             ("forward", "backward"),
             (*BOTH, *(f"normlib:{schedule}" for schedule in plan.SCHEDULES)),
         ),
-        (workload("vae_mid", layout="channels_last"), ("forward",), BOTH),
+        (workload("vae_mid", layout="channels_last"), ("forward",), (*BOTH, "normlib:split")),
         (workload("critic"), ("forward", "double"), BOTH),
     )
     for pass_name in passes
