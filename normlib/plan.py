@@ -72,15 +72,15 @@ def why_whole(p: Problem, device: Device) -> str | None:
 
 
 def why_not_lag(p: Problem, device: Device) -> str | None:
-    """Why programs that share a set should read it from memory twice, or None if they need not."""
+    """Why a shared set must be read from memory twice, or None."""
     heavy = p.gated or p.name == "double_backward"
     if p.vector * p.itemsize < 8 or p.vector == 1 or p.K > 512 or p.channels_last and heavy:
         return "have too few registers for the large tiles that one read takes"
     slab, total = slab_bytes(p, tiling.lagged(p, device)), p.bytes * INPUTS[p.name]
     if slab > 0.36 * device.l2_bytes:
-        return "it is too large to keep in the L2 cache, so it is read twice"
+        return "a slab of sets is too large for the L2 cache"
     if p.channels_last and (total < 0.6 * device.l2_bytes or total < 4 * slab):
-        return "there is too little other work to do while its sums are combined"
+        return "too little other work would hide its combine"
     return None
 
 

@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
 
 @triton.jit
 def channel_lanes(num: Numbers, row: Tile, block: Tile, cfg: tl.constexpr) -> Lanes:
-    """BLOCK_C consecutive channels of one sample. Groups may straddle them."""
+    """BLOCK_C consecutive columns of one sample. Groups may straddle them."""
     n = tl.full((1, 1, 1), row, cfg.index)
     column = block * cfg.BLOCK_C + tl.arange(0, cfg.BLOCK_C)[None, :, None]
     return Lanes(row, block, n, channel_in(column, num, cfg), column, column < num.width)
