@@ -35,6 +35,7 @@ record: $(SETUP)
 	$(PYTHON) -m normlib.bench.models --jobs $(JOBS) --out $(RESULTS)
 	NORMLIB_RECORD=$(CURDIR)/$(RESULTS) $(PYTHON) -m book._tools.run $(PAGES)
 	$(PYTHON) -m normlib.bench.profiles --out $(RESULTS)
+	rm $(RESULTS)/counters.ncu.csv
 
 .venv/installed: requirements.txt
 	python3 -m venv .venv
