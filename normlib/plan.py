@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from normlib import tiling
-from normlib.problem import INPUTS, Device, Problem, folded
+from normlib.problem import Device, Problem, folded
 from normlib.tiling import Tiling, cdiv, ceil_pow2, count_tiles, fit, per_warp
 
 SCHEDULES = ("whole", "split", "lag")
@@ -76,7 +76,7 @@ def why_not_lag(p: Problem, device: Device) -> str | None:
     heavy = p.gated or p.name == "double_backward"
     if p.vector * p.itemsize < 8 or p.vector == 1 or p.K > 512 or p.channels_last and heavy:
         return "have too few registers for the large tiles that one read takes"
-    slab, total = slab_bytes(p, tiling.lagged(p, device)), p.bytes * INPUTS[p.name]
+    slab, total = slab_bytes(p, tiling.lagged(p, device)), p.all_input_bytes
     if slab > 0.36 * device.l2_bytes:
         return "a slab of sets is too large for the L2 cache"
     if p.channels_last and (total < 0.6 * device.l2_bytes or total < 4 * slab):
@@ -136,7 +136,7 @@ def lag(p: Problem, device: Device, reason: str) -> Plan:
     # An apply starts once its combine has probably ended. Any later, and the input would have left
     # the cache, unless all of it fits.
     margin = max(0.28 * device.l2_bytes - 0.75 * slab_bytes(p, t), 0.04 * device.l2_bytes)
-    if p.bytes * INPUTS[p.name] <= device.l2_bytes:
+    if p.all_input_bytes <= device.l2_bytes:
         margin *= 1.4
     jobs = int(margin // (t.elements * p.read_bytes))
     return Plan("lag", reason, t, combine_c=lanes, combine_parts=combine_parts, margin=jobs)

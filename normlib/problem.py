@@ -73,6 +73,11 @@ class Problem(NamedTuple):
         """Bytes read for each element of the input."""
         return INPUTS[self.name] * self.itemsize
 
+    @property
+    def all_input_bytes(self) -> int:
+        """Of every large tensor that the pass reads."""
+        return INPUTS[self.name] * self.bytes
+
 
 def describe(
     name: str,

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from normlib.problem import Device, Problem
 
 MOST_WARPS = 16
-REGISTERS = 2**16  # in a multiprocessor
+# The most registers for a thread, if that many warps are to share a multiprocessor's 65,536.
+REGISTERS_FOR_32_WARPS, REGISTERS_FOR_12_WARPS = 64, 168
 # In one load of a channels-last row. With four channels and not eight, a thread has half as many
 # sums to share with the others.
 FEW_CHANNELS = 4
@@ -93,7 +94,7 @@ def whole_contiguous(p: Problem, device: Device) -> Tiling:
     if p.pooled:  # one load for each thread along a plane, and the rest down the batch
         block_s = min(block_s, max(warps * device.warp * p.vector, warps * warp // rows))
     block_n = fit(rows, warps * warp // (block_c * block_s))
-    registers = registers_for(32 // warps, warps) if light and warps > 4 and block_c <= 64 else None
+    registers = REGISTERS_FOR_32_WARPS if light and warps > 4 and block_c <= 64 else None
     return Tiling(block_n, block_c, block_s, 1, warps, in_flight(p, stages), registers=registers)
 
 
@@ -185,13 +186,8 @@ def lagged(p: Problem, device: Device) -> Tiling:
         elements //= 2  # each channel's sums and coefficients need registers too
     block_s = fit(p.S, elements // (block_n * block_c))
     vector = FEW_CHANNELS if p.channels_last else 8
-    registers = registers_for(3, warps=4) if p.name == "forward" and not p.gated else None
+    registers = REGISTERS_FOR_12_WARPS if p.name == "forward" and not p.gated else None
     return Tiling(block_n, block_c, block_s, 1, 4, 1, vector, registers)
-
-
-def registers_for(programs: int, warps: int) -> int:
-    """The most that a thread can have, if that many programs are to run on a multiprocessor."""
-    return REGISTERS // (programs * warps * 32) // 8 * 8
 
 
 def snug(extent: int, long: int, short: int) -> int:

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 from oracle import KINDS, LAYOUTS, ON_GPU, Case, assert_close, check, same_bits, with_layout
-from plans import forcing, grown
+from plans import forcing, grown, main_launch
 
 from normlib import functional as F
 from normlib.spec import ACTIVATIONS
@@ -72,7 +72,7 @@ def test_activation(activation, kind, uncompiled):
 def test_which_second_derivatives_are_fused(activation):
     with forcing() as recipes:
         check(small(activation=activation))
-    ran = [recipe.launches[-1].variant.cfg.steps.name for recipe in recipes]
+    ran = [main_launch(recipe).variant.cfg.steps.name for recipe in recipes]
     assert ("double_backward" in ran) == (activation in ("relu", "leaky_relu"))
 
 

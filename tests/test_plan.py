@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton.language as tl
 from oracle import DTYPES, LAYOUTS, Case
-from plans import chooser, recipes_for
+from plans import chooser, main_launch, recipes_for
 
 import normlib.kernels
 from normlib import plan, problem, tiling
@@ -106,7 +106,7 @@ def test_a_lagged_program_waits_only_for_earlier_tickets():
     lagged = [(case, r) for case, r in random_recipes("lag", 2000) if r.plan.schedule == "lag"]
     assert len(lagged) > 500
     for case, recipe in lagged:
-        variant, programs, num = recipe.launches[1]
+        variant, programs, num = main_launch(recipe)
         cfg, slab_jobs = variant.cfg, num.slab_blocks * num.parts
         assert cfg.one_tile, case
         assert num.slab_combines <= slab_jobs, case  # or some combine has no ticket
@@ -118,7 +118,7 @@ def test_a_lagged_program_waits_only_for_earlier_tickets():
             assert cfg.folded != "rows", case
             combined = num.slab_combines * combine_width(cfg, num)
             assert combined == num.slab_blocks * cfg.BLOCK_C, case
-    assert {r.launches[1].variant.cfg.folded for _, r in lagged} == {None, "rows", "planes"}
+    assert {main_launch(r).variant.cfg.folded for _, r in lagged} == {None, "rows", "planes"}
 
 
 def test_the_chosen_plan_fits_its_integers_and_its_grid():

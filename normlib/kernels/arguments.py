@@ -96,7 +96,7 @@ class Pass:
 class Config:
     """``cfg``: the values that are compiled in."""
 
-    steps: Any  # a Pass
+    steps: Pass | None  # None for `clear_kernel`, which serves every pass
     dtype: Any  # of all arithmetic
     index: Any  # of all offsets: int64 only where int32 would overflow
     early_launch: bool  # programmatic dependent launch: NVIDIA, from Hopper on
