@@ -27,8 +27,8 @@ METHOD = (
     "a new process with an empty Triton cache; the first row also pays for starting Triton. "
     f"cpu: a module on a CPU input, with 4 threads. {timing.ROUNDS_METHOD}"
 )
-# On an H100, batch norm's forward makes one launch on the small input and two on the large one.
-SIZES = {"small": "8x64x8x8", "large": "32x64x28x28"}
+# On an H100, each norm's forward makes one launch on the small input and several on the large one.
+SIZES = {"small": "8x64x8x8", "large": "8x64x56x56"}
 EAGER = ("normlib", "torch", "torch_relu")
 ON_CPU = [shaped(op, "16x64x56x56", 32 if op == "group" else None) for op in OPS]
 FIRST_CALLS = [workload("critic"), workload("vae_mid"), workload("resnet_4", layout=LAYOUTS[1])]

@@ -58,7 +58,8 @@ def shapes(family: Family, most_elements: int) -> list[tuple[tuple[int, int, int
 
 def tilings_of(plan: Plan) -> frozenset[Hashable]:
     """The shape and the warps of each tile in a plan, with what it is used for."""
-    use, found = (plan.view.cost, plan.view.channels_last, bool(plan.view.window)), set[Hashable]()
+    p, found = plan.view, set[Hashable]()
+    use = p.cost, p.channels_last, bool(p.window), plan.tile.rows and p.folded
     for kernel, tile, _, _, combine in plan.launches:
         if kernel in ("whole", "rows", "sum", "apply", "finish", "lag"):
             found.add((kernel, *use, tile.N, tile.C, tile.S, tile.warps))

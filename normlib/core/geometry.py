@@ -42,7 +42,7 @@ class Tiling(NamedTuple):
     registers: int | None = None  # the most for one thread
     single: bool = True  # every job is one tile, so its loops compile away
     tiny_sets: bool = False  # it holds several samples' groups, or more groups than positions
-    rows: bool = False  # each set is a row of memory: all of a sample's channels, at one position
+    rows: bool = False  # each set is a run of memory, and has a lane for each of its elements
     rereads: bool = False  # such a row would not fit in registers, so it is read again from cache
 
     @property

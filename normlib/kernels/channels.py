@@ -7,7 +7,7 @@ import triton.language as tl
 
 from normlib.core.geometry import Numbers
 from normlib.kernels.arguments import Pointers, Tile, Tiles
-from normlib.kernels.tiles import Lanes, channel_size, column_of, store
+from normlib.kernels.tiles import Lanes, channel_size, column_of, set_lanes, store
 
 
 class Channel(NamedTuple):
@@ -44,7 +44,7 @@ def find_sets(num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
     """
     groups = num.C // cfg.K
     if cfg.tile.rows:
-        return lanes.n, lanes.n < num.N
+        return lanes.n * groups + lanes.block, lanes.n < num.N
     elif cfg.tile.tiny_sets:
         GROUPS: tl.constexpr = cfg.tile.C // cfg.PADDED_K
         group = lanes.block * GROUPS + tl.arange(0, GROUPS)[None, :, None]
@@ -91,7 +91,7 @@ def store_per_set(
 @triton.jit
 def load_statistics(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
     """The first three fields of a `Channel`."""
-    size = cfg.K * channel_size(num, cfg)
+    size = set_lanes(num, cfg) * channel_size(num, cfg)
     if ptr.stats is None:
         mean, var = (tl.full((1, 1, 1), 0.0, cfg.dtype),) * 2
     elif cfg.spec.statistics == 3:

@@ -20,6 +20,7 @@ from normlib.kernels.tiles import (
     per_set,
     per_thread,
     read,
+    set_lanes,
     store,
     write,
     zeros,
@@ -76,18 +77,21 @@ def merge_parts(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr) ->
 
 
 @triton.jit
-def set_moments(mean: Tile, m2: Tile, count: Tile, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
+def set_moments(
+    mean: Tile, m2: Tile, count: Tile, num: Numbers, lanes: Lanes, cfg: tl.constexpr
+) -> Tiles:
     """Each set's mean and variance, from the moments of its channels of `count` elements."""
+    K = set_lanes(num, cfg)
     if not cfg.spec.centered:  # RMS norm: the squares are taken about zero
         m2 = per_set(formulas.sums_about(0.0, mean, m2, count)[1], lanes, cfg)
         mean = tl.zeros_like(m2)
     elif cfg.K > 1:
-        pivot = per_set(mean, lanes, cfg) / cfg.K
+        pivot = per_set(mean, lanes, cfg) / K
         sum_d, sum_d_d = formulas.sums_about(pivot, mean, m2, count)
         sum_d, sum_d_d = per_set(sum_d, lanes, cfg), per_set(sum_d_d, lanes, cfg)
-        mean, m2 = formulas.moments(pivot, sum_d, sum_d_d, cfg.K * count)
+        mean, m2 = formulas.moments(pivot, sum_d, sum_d_d, K * count)
     # Rounding can leave a constant set just below zero.
-    return mean, tl.where(m2 < 0, 0.0, m2 / (cfg.K * count))
+    return mean, tl.where(m2 < 0, 0.0, m2 / (K * count))
 
 
 @triton.jit
@@ -115,7 +119,7 @@ def combine(
     sums: Tiles, channel: Channel, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
 ) -> Tiles:
     """Each set's mean and variance. The forward has no gradients."""
-    mean, var = set_moments(sums[0], sums[1], channel_size(num, cfg), lanes, cfg)
+    mean, var = set_moments(sums[0], sums[1], channel_size(num, cfg), num, lanes, cfg)
     update_running((mean, var, channel.size), channel, ptr, num, lanes)
     return (mean, var), ()
 

@@ -59,7 +59,7 @@ def sum_tiles(
         d = tl.where(tile.valid, x - pivot, 0.0)
         sum_d += per_thread(d, cfg)
         sum_d_d += per_thread(d * d, cfg)
-    total = per_channel(count, cfg)
+    total = seen if cfg.tile.single else per_channel(count, cfg)  # spares a sum across warps
     mean, m2 = formulas.moments(
         pivot, per_channel(sum_d, cfg), per_channel(sum_d_d, cfg), at_least_one(total)
     )
@@ -90,7 +90,7 @@ def combine(
 ) -> Tiles:
     """Each set's mean, variance and count."""
     mean, m2, count = sums
-    mean, var = set_moments(mean, m2, at_least_one(count), lanes, cfg)
+    mean, var = set_moments(mean, m2, at_least_one(count), num, lanes, cfg)
     M = cfg.K * count
     if ptr.running_mean is not None:
         if tl.max(M) > 1:  # fewer have no variance. In batch norm all channels have one count

@@ -1,9 +1,11 @@
 """The kernels. Every pass sums, combines and applies; a schedule says who does which, and when.
 
 whole   One program does all three for a few whole sets.
-rows    Whole, for layer norm: a program takes many sets in turn, and keeps dgamma between them.
+rows    Whole, for sets that are runs of memory: a program takes many in turn, and keeps their
+        weights and dgamma between them.
 split   Three launches, so that many programs can share a set.
-pair    Split in two launches: every program that applies has first combined its own sets.
+pair    Split in two launches: every program that applies has first combined its own sets, so its
+        tile must hold whole groups.
 lag     The three stages of split in one launch, close enough behind each other that the second
         read of the input comes from the L2 cache.
 """
@@ -33,6 +35,7 @@ from normlib.kernels.tiles import (
     group_lanes,
     over_rows,
     read,
+    row_lanes,
     store,
     zeros,
 )
@@ -94,12 +97,14 @@ def row_channel(
 def rows_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     """In `whole_kernel` each program writes its dgamma, and here that is as large as its sets."""
     program = start(num, cfg)
-    own = group_lanes(num, program, 0, cfg.ABREAST, cfg.tile.C, cfg)
+    groups = num.slabs if cfg.folded == "planes" else 1
+    first, group = program // groups, program % groups
+    own = row_lanes(num, first, group, cfg.ABREAST, cfg)
     parameters = load_channel(ptr, num, own, cfg)[3:]
     GRADIENTS: tl.constexpr = cfg.steps.cost.parameter_gradients
     totals = (over_rows(zeros(cfg), cfg),) * GRADIENTS
-    for row in tl.range(program, num.jobs, num.rows, num_stages=cfg.tile.stages):
-        lanes = group_lanes(num, row, 0, cfg.tile.N, cfg.tile.C, cfg)
+    for row in tl.range(first, num.jobs, num.rows, num_stages=cfg.tile.stages):
+        lanes = row_lanes(num, row, group, cfg.tile.N, cfg)
         job = job_of(num, lanes, tl.full((), 0, cfg.index), cfg)
         channel = row_channel(parameters, ptr, num, lanes, cfg)
         held = None if cfg.tile.rereads else read(ptr, num, lanes, job.first, LAST_USE, cfg)
@@ -212,10 +217,7 @@ def finish_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     job = find_job(num, num.jobs - 1 - start(num, cfg), cfg)
     channel = load_channel(ptr, num, job.lanes, cfg)
     held = read(ptr, num, job.lanes, job.first, LAST_USE, cfg) if cfg.tile.single else None
-    block = job.lanes.block * cfg.tile.C // cfg.combine.C
-    row, block, n, c, column, live, _ = group_lanes(
-        num, job.lanes.row, block, 1, cfg.combine.C, cfg
-    )
+    row, block, n, c, column, live, _ = job.lanes
     combine_job(Lanes(row, block, n, c, column, live, job.first == 0), ptr, num, cfg)
     tl.debug_barrier()
     apply_job(job, held, channel, ptr, num, cfg)

@@ -103,6 +103,26 @@ def group_lanes(
 
 
 @triton.jit
+def set_lanes(num: Numbers, cfg: tl.constexpr) -> Tile:
+    """How many lanes a set has: one for each channel, or in a folded row one for each element."""
+    if cfg.tile.rows and cfg.folded == "planes":
+        # This changes no value. It tells the compiler that sets start where vectors do.
+        return cfg.K * num.fold // cfg.tile.vector * cfg.tile.vector
+    else:
+        return cfg.K
+
+
+@triton.jit
+def row_lanes(num: Numbers, row: Tile, group: Tile, ROWS: tl.constexpr, cfg: tl.constexpr) -> Lanes:
+    """One group of a few samples, each as a flat run of memory."""
+    n = row * ROWS + tl.arange(0, ROWS)[:, None, None]
+    lane = tl.arange(0, cfg.tile.C)[None, :, None]
+    column = group * set_lanes(num, cfg) + lane
+    live = (lane < set_lanes(num, cfg)) & (n < num.N)
+    return Lanes(row, group, n, channel_in(column, num, cfg), column, live, True)
+
+
+@triton.jit
 def overhang(num: Numbers, c: Tile, cfg: tl.constexpr) -> Tile:
     """How far before a channel's planes their windows start. It is the same in every sample."""
     return c * num.S % cfg.window if cfg.window else 0
@@ -172,7 +192,7 @@ def elements(num: Numbers, c: Tile, first: Tile, last: Tile, cfg: tl.constexpr) 
 
 @triton.jit
 def channel_size(num: Numbers, cfg: tl.constexpr) -> Tile:
-    """How many elements one channel gives its set. The set has K times as many."""
+    """How many elements one lane gives its set."""
     if cfg.tile.rows:
         return tl.full((), 1.0, cfg.dtype)
     else:

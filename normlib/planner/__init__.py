@@ -2,8 +2,8 @@
 
 problem             what is known: the sizes, as the simplest (N, C, S), and the device
 whole, lag, split   one schedule each: when it refuses, its tiles, and its launches
-pair                the same for split in two launches, which serves only smaller inputs
-rows                the same for layer norm's sets, which no other input has
+pair                the same for split in two launches, which serves smaller channels-last inputs
+rows                the same for sets that are runs of memory, as in layer norm
 tiles, plan         what they share: how large a tile may be, and the result
 tuning              the constants that were measured
 """

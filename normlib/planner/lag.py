@@ -53,9 +53,9 @@ def launches(plan: Plan) -> tuple[list[Launch], Scratch]:
 def tile(p: Problem, device: Device) -> Tiling:
     """One large tile for four warps: it spreads a program's fixed costs over many elements."""
     tuning, elements = device.tuning, 4 * per_warp(p, device, lean=p.channels_last)
-    crowded = p.gated or p.masked and p.reads == 1 and not p.channels_last
+    masked = p.masked and p.reads == 1 and not p.channels_last  # one byte more for every two
     if p.wide_loads:
-        elements *= tuning.lag_tile_factor[p.reads - 1] // (2 if crowded else 1)
+        elements *= tuning.lag_tile_factor[p.reads - 1] // (2 if p.gated or masked else 1)
     samples, lanes, vector = 1, 1, p.vector
     if p.channels_last:
         lanes = snug(p.width, 2 * tuning.row_bytes // p.itemsize, tuning.row_bytes // p.itemsize)
@@ -63,11 +63,13 @@ def tile(p: Problem, device: Device) -> Tiling:
     elif p.pooled:  # short runs from many samples, so that little is masked
         samples = snug(p.N, elements // (8 * device.warp), elements // (32 * device.warp))
         lanes = fit(p.C, elements // (samples * ceil_pow2(p.S)))
-    elif 8 * (-p.S % elements) > p.S:  # a plane would leave much of its last tile empty
+    elif masked or 8 * (-p.S % elements) > p.S:
+        # Channels then share a mask, or a plane would leave much of its last tile empty.
         lanes = fit(p.C, max(4, elements // ceil_pow2(p.S)))
     if p.cost.heavy and lanes > 1:
         elements //= 2
-    registers = tuning.lag_registers if p.reads == 1 and not p.gated else None
+    most = tuning.masked_registers if masked else tuning.lag_registers
+    registers = most if p.reads == 1 and not p.gated else None
     positions = fit(p.S, elements // (samples * lanes))
     return Tiling(samples, lanes, positions, vector=vector, registers=registers)
 

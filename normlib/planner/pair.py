@@ -1,7 +1,6 @@
 """Pair: split in two launches. Each program that applies first merges its sets' parts itself."""
 
 from normlib.core.geometry import Tiling, cdiv, ceil_pow2
-from normlib.planner import split
 from normlib.planner.plan import Launch, Plan, Scratch, numbers, shared_scratch
 from normlib.planner.problem import Device, Problem, folded
 from normlib.planner.tiles import count_tiles, fit, looping, per_warp, snug
@@ -9,12 +8,10 @@ from normlib.planner.tiles import count_tiles, fit, looping, per_warp, snug
 
 def refusal(p: Problem, device: Device) -> str | None:
     tuning = device.tuning
-    if p.K != ceil_pow2(p.K) or p.K * p.itemsize > tuning.row_bytes:
-        return "a tile would cut a group, or merge too many channels"
+    if not p.channels_last or p.K != ceil_pow2(p.K) or p.K * p.itemsize > tuning.row_bytes:
+        return "a tile would not hold whole groups side by side"
     if not (p.sums and p.applies) or p.exchanges or p.adds_samples and p.samples > 1:
         return "it would save no launch"
-    if not p.channels_last and (p.window or p.vector < p.widest_vector):
-        return "planes of every odd size would need kernels of their own"
     if p.bytes >= tuning.pair_bytes or not p.wide_loads and folded(p, device).folded:
         return "larger tiles, or wider loads, gain more than a launch costs"
     return None
@@ -23,15 +20,11 @@ def refusal(p: Problem, device: Device) -> str | None:
 def plan(p: Problem, device: Device, warps: int = 4) -> Plan:
     tuning = device.tuning
     warp = min(per_warp(p, device, lean=True), tuning.scalar_elements * device.warp)
-    if p.channels_last:
-        lanes = max(p.K, snug(p.C, tuning.row_bytes // p.itemsize, 32 // p.itemsize))
-        vector = min(p.vector, tuning.few_channels)
-        t = Tiling(1, lanes, fit(p.S, warps * warp // lanes), warps, 3, vector)
-    else:
-        t = split.tile(p, device, warps, warp)._replace(stages=3)
-    lanes, blocks = max(t.C, p.K), p.samples * cdiv(p.C, t.C)
+    lanes = max(p.K, snug(p.C, tuning.row_bytes // p.itemsize, 32 // p.itemsize))
+    vector = min(p.vector, tuning.few_channels)
+    t = Tiling(1, lanes, fit(p.S, warps * warp // lanes), warps, 3, vector)
     # Every program reads all the parts of its lanes, so they must be few.
-    programs = tuning.pair_programs_per_sm[p.channels_last] * device.sms
+    programs, blocks = tuning.pair_programs_per_sm * device.sms, p.samples * cdiv(p.C, lanes)
     parts = max(1, min(programs // blocks, tuning.pair_sums // lanes))
     if parts * blocks <= device.sms and warps == 4 and not p.small:
         return plan(p, device, 8)  # so few programs need more warps to keep the memory busy

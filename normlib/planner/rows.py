@@ -1,4 +1,6 @@
-"""Rows: layer and RMS norm, where a set is a row of memory and each element has its own weight."""
+"""Rows: a set is a run of memory, and each element has its own weight, as in layer and RMS norm."""
+
+import math
 
 from normlib.core.geometry import Tiling, cdiv, ceil_pow2
 from normlib.planner.plan import Launch, Plan, Scratch, add_rows, numbers
@@ -9,20 +11,36 @@ REGISTERS_IN_AN_SM, MOST_REGISTERS = 65536, 255
 
 
 def refusal(p: Problem, device: Device) -> str | None:
-    if p.S > 1 or p.K == 1 or p.K != p.C:
+    if p.K == 1 or not (p.S == 1 and p.K == p.C or gains_by_flattening(p, device)):
         return "a set is not a whole row of memory"
-    return (
-        "the rows do not all have the same weights and count" if p.per_sample or p.masked else None
-    )
+    if p.per_sample or p.masked:
+        return "the rows do not all have the same weights and count"
+    return None
+
+
+def flat(p: Problem) -> Problem:
+    """Each contiguous group as one row, in which a channel has a column for every position."""
+    vector = math.gcd(p.K * p.S, p.widest_vector)
+    return p._replace(channels_last=True, S=1, fold=p.S, folded="planes", vector=vector, window=0)
+
+
+def gains_by_flattening(p: Problem, device: Device) -> bool:
+    """Whether planes start anywhere, but groups do not.
+
+    Only in the forward: a dgamma for each column would cost more than the wide loads gain.
+    """
+    if p.channels_last or p.small or p.cost.parameter_gradients:
+        return False
+    odd, view = bool(p.window) or p.vector == 1, flat(p)
+    return odd and view.vector > 1 and view.wide_loads and p.K * p.S <= device.tuning.longest_row
 
 
 def plan(p: Problem, device: Device) -> Plan:
-    tuning, lanes = device.tuning, ceil_pow2(p.K)
+    p = flat(p) if p.S > 1 else p
+    tuning, lanes = device.tuning, ceil_pow2(p.K * p.fold)
     load = min(p.reads + (p.gated and p.reads > 1), 3) - 1
     in_a_warp = tuning.row_elements[load] * device.warp // (2 if p.itemsize == 8 else 1)
-    if p.vector == 1:  # each element then has an address and a register of its own
-        in_a_warp //= 4
-    elif not p.wide_loads:
+    if p.vector == 1 or not p.wide_loads:  # more registers then go to addresses
         in_a_warp //= 2
     # Sums across warps are slow, so a row gets no more warps than it takes to hold it.
     warps, stages = fit(tuning.most_warps, lanes // in_a_warp), 3
@@ -38,15 +56,18 @@ def plan(p: Problem, device: Device) -> Plan:
         threads = (max(per_sm, warps) if light else warps) * device.warp
         t = t._replace(registers=min(REGISTERS_IN_AN_SM // threads, MOST_REGISTERS))
     if load and lanes >= tuning.most_warps * device.warp * tuning.row_elements[load]:
-        t = t._replace(stages=1, rereads=True)
+        t = t._replace(rereads=True)
     # As few programs as fill the GPU: each reads the weights, and writes a row of dgamma.
-    turns = min(cdiv(cdiv(p.N, t.N), device.sms * max(1, per_sm // warps)), tuning.longest_job)
+    for_a_group = max(1, device.sms * max(1, per_sm // warps) // (p.C // p.K))
+    turns = min(cdiv(cdiv(p.N, t.N), for_a_group), tuning.longest_job)
     turns = turns if p.adds_samples or t.stages > 1 and p.wide_loads else 1
+    if p.folded:  # measured: these are slower if they are read ahead
+        t = t._replace(stages=1)
     return Plan("rows", p, looping(p, device, t, turns)._replace(single=True), turns)
 
 
 def launches(plan: Plan) -> tuple[list[Launch], Scratch]:
-    num = numbers(plan, plan.tile, 1)
-    num = num._replace(jobs=num.rows, rows=cdiv(num.rows, plan.job_tiles))
+    num, groups = numbers(plan, plan.tile, 1), plan.view.C // plan.view.K
+    num = num._replace(slabs=groups, jobs=num.rows, rows=cdiv(num.rows, plan.job_tiles))
     adding, scratch = add_rows(plan.view, num)
-    return [Launch("rows", plan.tile, num.rows, num), *adding], scratch
+    return [Launch("rows", plan.tile, num.rows * groups, num), *adding], scratch

@@ -35,7 +35,7 @@ def per_warp(p: Problem, device: Device, lean: bool = False) -> int:
 
 def exchange_bytes(p: Problem, t: Tiling) -> int:
     """The most shared memory for threads to exchange values: a tile, in the arithmetic's type."""
-    return t.elements * max(p.itemsize, 4)
+    return t.elements * max(p.itemsize, 4) + 1024  # and the warps' sums
 
 
 def looping(p: Problem, device: Device, t: Tiling, job_tiles: int) -> Tiling:

@@ -30,21 +30,22 @@ class Tuning(NamedTuple):
     little_block_bytes: int = 8 * KIB  # as `little_set_bytes`; four times this in a small input
     longest_plane: int = 1024  # positions; a quarter of this if groups are padded
     tiny_plane: int = 4  # positions; a set's own values then take as long to move as its elements
-    square_registers: int = 96  # for a square tile's forward; unasked, Triton 3.6 spills at 80
 
     # Rows
     row_elements: tuple[int, ...] = (32, 32, 16)  # in a thread, beside its weights and their sums
     row_warps_per_sm: tuple[int, ...] = (16, 8, 8)  # as many as have registers
     narrow_row: int = 256  # elements; up to here a tile has many rows, and is not read ahead
+    longest_row: int = 8192  # elements of a contiguous group that is taken as one
 
     # Pair
-    pair_bytes: int = 16 * MIB  # of input; from here on, split's larger tiles repay its launch
-    pair_programs_per_sm: tuple[int, ...] = (4, 2)  # contiguous, and channels-last
+    pair_bytes: int = 8 * MIB  # of input; from here on, split's larger tiles repay its launch
+    pair_programs_per_sm: int = 2  # fewer than split's, since each merges all the parts of its sets
     pair_sums: int = 4096  # lanes times parts, which every program merges
 
     # Lag
     lag_tile_factor: tuple[int, ...] = (4, 2, 2)  # over a looping kernel's tile
     lag_registers: int = 168  # so that 12 warps share a multiprocessor
+    masked_registers: int = 128  # 16 warps, since a mask is one more load to wait for
     widest_lag_group: int = 512  # channels; the combine must fit beside the tile
     slab_share: float = 0.36  # of L2: the largest slab that survives until it is applied
     margin_share: float = 0.28  # of L2: the distance from a combine to its applies

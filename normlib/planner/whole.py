@@ -52,7 +52,9 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     """Whole sets: in one tile if they fit, and otherwise in a loop."""
     tuning, warp, lean = device.tuning, per_warp(p, device), per_warp(p, device, lean=True)
     plane, small_tile = ceil_pow2(p.S), 32 * device.warp
-    lanes = fit(p.C, 128 // plane) if p.pooled else ceil_pow2(p.K)  # runs of 128 elements
+    # Batch norm reads runs of 128 elements, or of 64 if multiprocessors would stand idle.
+    run = 128 if p.C * plane >= 128 * device.sms else 64
+    lanes = fit(p.C, run // plane) if p.pooled else ceil_pow2(p.K)
     rows = ceil_pow2(p.N) if p.pooled else 1
 
     piece = min(max(plane // 4, 4), 32) if p.vector == 1 else 64
@@ -68,8 +70,16 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     most = 4 if p.window or p.K > 1 else tuning.most_warps if full else 8
     if padded <= most * lean:
         t = Tiling(rows, lanes, plane, max(4, padded // lean), vector=p.vector)
-        return t if p.pooled else pack_sets(p, t, small_tile)
+        t = t if p.pooled else pack_sets(p, t, small_tile)
+        if p.masked and not p.pooled:  # one more sum must cross the warps, so they are fewer
+            t = t._replace(warps=max(1, t.elements // lean))
+        return t
+    return looping_tile(p, device, rows, lanes)
 
+
+def looping_tile(p: Problem, device: Device, rows: int, lanes: int) -> Tiling:
+    """For sets that take several tiles. Each has so many lanes, and up to so many rows."""
+    tuning, warp, plane = device.tuning, per_warp(p, device), ceil_pow2(p.S)
     # Light kernels fit in few registers, and the compiler does not aim for that by itself.
     mixed = p.out_itemsize != p.itemsize
     light = p.vector * p.itemsize == 16 and not (p.pooled or p.gated or mixed or p.cost.heavy)
@@ -77,6 +87,12 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     warps, stages = loop_over_sets(p, device, light)
     if light:  # or a wide group would leave a tile only a few positions
         warps = max(warps, fit(tuning.most_warps, lanes * min(plane, 4 * device.warp) // warp))
+    # Half a tile is faster where registers run short: a window takes them for its masks, 8-byte
+    # loads for their addresses, and a group with no empty lanes for its channels' sums.
+    awkward = bool(p.window) or p.vector * p.itemsize < 16
+    filled = p.K == lanes and stages == 1 and not p.cost.heavy
+    if not p.pooled and (p.window if p.K == 1 else warps > 4 and (awkward or filled)):
+        warp = min(warp, tuning.scalar_elements * device.warp)
     positions = fit(p.S, warps * warp // lanes)
     # In batch norm, one load for each thread along a plane, and the rest down the batch.
     along = 2 if p.window else p.vector  # a window's tiles are shorter, so that there are few kinds
@@ -92,8 +108,10 @@ def loop_over_sets(p: Problem, device: Device, light: bool) -> tuple[int, int]:
     if set_bytes <= tuning.four_warp_set_bytes * (2 if many else 1):
         return 4, 1
     if p.pooled:
+        return 8 if p.sets > device.sms else tuning.most_warps, 1
+    if p.masked and many:
         return 8, 1
-    if p.reads == 1 and many and not (light or p.masked):
+    if p.reads == 1 and many and not light:
         return 8, 5  # one tensor's loads alone leave the memory idle
     if p.reads == 1 and many and set_bytes <= tuning.little_set_bytes:
         return 8, 1
@@ -105,7 +123,7 @@ def channels_last(p: Problem, device: Device) -> Tiling:
     tuning, warp = device.tuning, per_warp(p, device, lean=True)
     lanes = ceil_pow2(p.K) * fit(p.C // p.K, ceil_pow2(cdiv(tuning.row_bytes, p.K * p.itemsize)))
     divisible = lanes * p.itemsize == tuning.row_bytes and p.K == ceil_pow2(p.K) < lanes
-    few = divisible and p.small and p.samples * cdiv(p.C, lanes) < device.sms and p.S > 64
+    few = divisible and p.small and p.samples * cdiv(p.C, lanes) < device.sms and p.S > 128
     if few:
         lanes //= 2  # a small input gains more from twice the programs than from the second sector
     tiny = p.S <= tuning.tiny_plane
@@ -126,18 +144,15 @@ def channels_last(p: Problem, device: Device) -> Tiling:
         warps, stages, warp = 4, 1, short
     elif p.S > 16 and p.vector >= tuning.few_channels:
         # Sums across warps are slow, so a tile gets no more warps than it takes to hold it.
-        warps = 1 if p.S <= 32 else 2 if p.S <= 64 else 4 if p.S <= tuning.short_plane else 8
+        warps = 1 if p.S <= 32 else 2 if p.S <= 64 else 4 if p.S <= 512 else 8
         warps, stages, vector = 8 if few else warps, 1, tuning.few_channels
         warp = per_warp(p, device, lean=lanes * p.itemsize > tuning.row_bytes)
     elif p.S <= tuning.short_plane:
         warps, stages = 1, 3
     else:
         warps, stages, warp = 4, 5, short
-    warps = max(warps, min(lanes * fit(p.S, 32 if p.K > 1 else 1) // warp, 8))
+    warps = max(warps, min(lanes * fit(p.S, 8 if p.K > 1 else 1) // warp, 8))
     t = Tiling(1, lanes, fit(p.S, warps * warp // lanes), warps, stages, vector)
-    plain = p.read_bytes == p.out_itemsize == 2 and not (p.gated or p.masked)
-    if plain and (warps, vector) == (4, tuning.few_channels) and t.S < p.S and t.C == t.S:
-        t = t._replace(registers=tuning.square_registers)
     return pack_sets(p, t, warps * warp)
 
 

@@ -8,7 +8,7 @@ once, so calls are cheaper and a new image size rarely needs a new kernel.
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,12 @@ from triton.compiler import ASTSource
 
 from normlib.core.geometry import Numbers
 from normlib.kernels import schedules
-from normlib.kernels.arguments import PARAMETERS, WIDELY_READ, Config, Pointers
+from normlib.kernels.activations import COMPILED, QUICK
+from normlib.kernels.arguments import PARAMETERS, WIDELY_READ, Config, Pointers, hash_of
+from normlib.kernels.backward import BACKWARD
+from normlib.kernels.double_backward import DOUBLE_BACKWARD
+from normlib.kernels.forward import FORWARD
+from normlib.kernels.masked import MASKED_FORWARD
 from normlib.planner.lag import CLEAR
 from normlib.planner.problem import Device
 from normlib.runtime.tuned import chosen_tuning
@@ -49,7 +54,19 @@ class Kernel(NamedTuple):
         return getattr(schedules, f"{self.name}_kernel")
 
 
+@cache
+def settle_hashes() -> None:
+    """Triton 3.6's hash of a function depends on which others it has hashed before.
+
+    Without a fixed order, a process would miss kernels that another left in the cache on disk.
+    """
+    kernels = [function for name, function in vars(schedules).items() if name.endswith("_kernel")]
+    hash_of(*kernels)
+    repr((FORWARD, MASKED_FORWARD, BACKWARD, DOUBLE_BACKWARD, COMPILED, QUICK))
+
+
 def source(kernel: Kernel) -> ASTSource:
+    settle_hashes()
     cfg, dtypes = kernel.cfg, kernel.dtypes
     integer = "i64" if cfg.index == tl.int64 else "i32"
     real = "fp64" if cfg.dtype == tl.float64 else "fp32"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import DEVICE, DTYPES, KINDS, LAYOUTS, Case, check
+from oracle import DEVICE, DTYPES, KINDS, Case, check
 from plans import forcing, grown, prepared_for
 
 import normlib
@@ -11,23 +11,16 @@ HALF, BRAIN, FLOAT, DOUBLE = DTYPES
 CL = "channels_last"
 
 
-def shared(kind, layout="contiguous", dtype=FLOAT, **options):
+def shared(kind, dtype=FLOAT, **options):
     """Several programs to a set. Pair adds up no samples' dgamma, so those norms get one sample."""
     samples = 3 if kind in ("batch", "frozen") else 1
-    shape = (samples, 12, 5, 11) if layout == CL else (samples, 2, 3, 88)
-    return Case(
-        kind, grown(shape), 3 if layout == CL else 1, dtype, layout, running=True, **options
-    )
+    return Case(kind, grown((samples, 12, 5, 11)), 3, dtype, CL, running=True, **options)
 
 
-CASES = [
-    shared(kind, layout, DTYPES[(i + 2 * j) % 4])
-    for i, kind in enumerate(KINDS)
-    for j, layout in enumerate(LAYOUTS)
-] + [
-    shared("batch", CL, HALF, activation="relu", residual=HALF),
+CASES = [shared(kind, DTYPES[(i + j) % 4]) for i, kind in enumerate(KINDS) for j in (0, 2)] + [
+    shared("batch", HALF, activation="relu", residual=HALF),
     shared("batch", mask="late"),
-    shared("group", CL, mask="ragged", activation="silu"),
+    shared("group", mask="ragged", activation="silu"),
     shared("batch", inplace=True, activation="leaky_relu"),
 ]
 
@@ -41,9 +34,8 @@ def test_programs_that_share_a_set(case):
     assert plan.launches[0].num.parts > 1
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_batch_is_counted_once(layout):
-    case = shared("batch", layout)
+def test_a_batch_is_counted_once():
+    case = shared("batch")
     norm = torch.nn.BatchNorm2d(case.shape[1], device=DEVICE)
     with forcing("pair", small=True) as passes:
         normlib.convert(norm)(case.tensors()["x"])
@@ -59,3 +51,5 @@ def test_it_is_chosen_where_a_launch_costs_more_than_it_loses():
     assert schedules("batch", (16, 256, 14, 14)) == ("pair", "pair")
     assert schedules("group", (2, 128, 64, 64)) == ("pair", "split")  # which adds two dgammas
     assert "pair" not in schedules("batch", (128, 256, 28, 28))
+    cut = prepared_for(Case("group", (1, 256, 100, 152), 32, HALF))  # a tile has one channel
+    assert cut["forward"].plan.schedule == "split"

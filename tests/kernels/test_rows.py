@@ -4,11 +4,12 @@ import oracle
 import pytest
 import torch
 from oracle import ON_GPU, Case, assert_close, check
-from plans import WARP, forcing
+from plans import WARP, changed_device, forcing
 
 import normlib
 from normlib import functional as F
 from normlib.planner import WIDEST_GROUP
+from normlib.planner.tuning import Tuning
 
 HALF, BRAIN, FLOAT, DOUBLE = oracle.DTYPES
 MANY = 1203 if ON_GPU else 43  # rows, so that a program takes several turns and the last is short
@@ -41,6 +42,26 @@ def test_rows_too_wide_for_registers_are_read_again(kind, residual):
         check(Case(kind, (11, 500 * WARP), dtype=HALF, residual=residual))
     assert [prepared.plan.tile.rereads for prepared in passes] == [bool(residual), True, True]
     assert passes[1].plan.job_tiles > 1
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("group", (MANY, 24, 7, 7), 3, HALF, activation="silu"),
+        Case("group", (MANY, 8, 75), 2, residual=FLOAT, activation="relu"),
+        Case("group", (5, 20, 5, 6), 2, BRAIN, weight=None, out_dtype=FLOAT),
+        Case("group", (3, 6, 11), 3, DOUBLE, inplace=True),
+    ],
+    ids=str,
+)
+def test_a_group_of_odd_planes_is_a_row_in_the_forward(case, monkeypatch):
+    changed_device(monkeypatch, tuning=Tuning(small_bytes=1))
+    with forcing(small=True) as passes:
+        check(case)
+    forward, backward = (prepared.plan for prepared in passes[:2])
+    assert (forward.schedule, forward.view.folded) == ("rows", "planes")
+    assert forward.job_tiles > 1 or case.shape[0] < MANY
+    assert backward.schedule != "rows"
 
 
 @each_kind

@@ -17,8 +17,8 @@ CASES = [
     ("whole", Case("group", (2, 6, LONG), 2, DOUBLE, inplace=True)),
     ("split", Case("group", (2, 8, LONG), 2, HALF, out_dtype=FLOAT)),
     ("split", Case("frozen", (2, 8, LONG), dtype=HALF)),
-    ("pair", Case("batch", (2, 8, LONG), dtype=HALF, running=True)),
-    ("pair", Case("instance", (1, 4, LONG), inplace=True, activation="leaky_relu")),
+    ("split", Case("batch", (2, 8, LONG), dtype=HALF, running=True)),
+    ("split", Case("instance", (1, 4, LONG), inplace=True, activation="leaky_relu")),
 ]
 
 

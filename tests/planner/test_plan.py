@@ -71,6 +71,10 @@ def test_programs_cover_the_input(schedule):
                 check_tiles(p, t, num)
                 check_blocks(num, columns(p, t), 1)
                 assert num.parts == 1 and programs == cdiv(p.samples, t.N) * num.slabs, case
+            if kernel == "rows":
+                assert num.slabs * p.K * p.fold == num.width and t.C >= p.K * p.fold, case
+                assert p.K * p.fold % t.vector == 0 and programs == num.rows * num.slabs, case
+                assert num.rows <= num.jobs == cdiv(num.N, t.N), case
             if kernel in ("sum", "apply", "finish", "lag"):
                 check_tiles(p, t, num)
                 assert p.pooled or t.N == 1, case
@@ -78,7 +82,7 @@ def test_programs_cover_the_input(schedule):
                 assert num.jobs == p.samples * num.slabs * num.slab_blocks * num.parts, case
                 assert kernel not in ("sum", "finish") or programs == num.jobs, case
             if kernel == "finish":  # it combines all of its own channels, in whole groups
-                assert combine.C % t.C == 0 and columns(p, combine) == combine.C, case
+                assert combine.C == t.C and columns(p, combine) == combine.C, case
             if kernel in ("combine", "lag"):
                 check_blocks(num, columns(p, combine), num.slab_combines)
                 assert scratch["partials"] == p.samples * num.parts * p.cost.sums * num.width, case
@@ -114,7 +118,7 @@ def test_the_chosen_plan_fits_its_integers():
         sizes = math.prod(case.shape), *plan.scratch.values()
         for launch, kernel in zip(plan.launches, prepared.kernels, strict=True):
             assert kernel.cfg.index == tl.int64 or max(*sizes, *launch.num) < 2**31, case
-    assert chosen == {"pair", *planner.SCHEDULES}
+    assert chosen == set(planner.EVERY_SCHEDULE)
 
 
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])

@@ -128,8 +128,9 @@ def _split(draft: Plan, plan: Plan, device: Device) -> Plan | None:
 
 def _pair(draft: Plan, plan: Plan, device: Device) -> Plan | None:
     assert plan.combine
-    combine = plan.combine._replace(C=max(draft.tile.C, draft.view.K))
-    return _split(draft._replace(combine=combine), plan, device)
+    if draft.tile.C < draft.view.K:
+        return None
+    return _split(draft._replace(combine=plan.combine._replace(C=draft.tile.C)), plan, device)
 
 
 def _lag(draft: Plan, plan: Plan, device: Device) -> Plan | None:
