@@ -5,4 +5,4 @@ from normlib.conversion import convert, revert
 from normlib.explanation import explain
 
 __all__ = ["convert", "explain", "functional", "nn", "revert"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
