@@ -76,7 +76,8 @@ class Kept:
 def name_of(activation: Module) -> str | None:
     """normlib's name for this module, if it can be fused."""
     for name, (kind, attributes) in FUSIBLE.items():
-        if type(activation) is kind and attributes.items() <= vars(activation).items():
+        alike = all(getattr(activation, key, None) == value for key, value in attributes.items())
+        if type(activation) is kind and alike:
             return name
     return None
 

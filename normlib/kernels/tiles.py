@@ -109,7 +109,7 @@ def set_lanes(num: Numbers, cfg: tl.constexpr) -> Tile:
         # This changes no value. It tells the compiler that sets start where vectors do.
         return cfg.K * num.fold // cfg.tile.vector * cfg.tile.vector
     else:
-        return cfg.K
+        return tl.full((), cfg.K, tl.int32)
 
 
 @triton.jit
