@@ -13,6 +13,7 @@ from normlib.planner.tuning import Tuning
 
 HALF, BRAIN, FLOAT, DOUBLE = oracle.DTYPES
 MANY = 1203 if ON_GPU else 43  # rows, so that a program takes several turns and the last is short
+SAMPLES = MANY if ON_GPU else 7  # the same, where each has several long rows
 each_kind = pytest.mark.parametrize("kind", ["layer", "rms"])
 
 
@@ -47,8 +48,8 @@ def test_rows_too_wide_for_registers_are_read_again(kind, residual):
 @pytest.mark.parametrize(
     "case",
     [
-        Case("group", (MANY, 24, 7, 7), 3, HALF, activation="silu"),
-        Case("group", (MANY, 8, 75), 2, residual=FLOAT, activation="relu"),
+        Case("group", (SAMPLES, 24, 7, 7), 3, HALF, activation="silu"),
+        Case("group", (SAMPLES, 8, 75), 2, residual=FLOAT, activation="relu"),
         Case("group", (5, 20, 5, 6), 2, BRAIN, weight=None, out_dtype=FLOAT),
         Case("group", (3, 6, 11), 3, DOUBLE, inplace=True),
     ],
@@ -60,7 +61,7 @@ def test_a_group_of_odd_planes_is_a_row_in_the_forward(case, monkeypatch):
         check(case)
     forward, backward = (prepared.plan for prepared in passes[:2])
     assert (forward.schedule, forward.view.folded) == ("rows", "planes")
-    assert forward.job_tiles > 1 or case.shape[0] < MANY
+    assert forward.job_tiles > 1 or case.shape[0] < SAMPLES
     assert backward.schedule != "rows"
 
 
