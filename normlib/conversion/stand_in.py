@@ -76,8 +76,9 @@ class Kept:
 def name_of(activation: Module) -> str | None:
     """normlib's name for this module, if it can be fused."""
     for name, (kind, attributes) in FUSIBLE.items():
-        alike = all(getattr(activation, key, None) == value for key, value in attributes.items())
-        if type(activation) is kind and alike:
+        if type(activation) is kind and all(
+            getattr(activation, key, None) == value for key, value in attributes.items()
+        ):
             return name
     return None
 

@@ -70,10 +70,11 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     most = 4 if p.window or p.K > 1 else tuning.most_warps if full else 8
     if padded <= most * lean:
         t = Tiling(rows, lanes, plane, max(4, padded // lean), vector=p.vector)
-        t = t if p.pooled else pack_sets(p, t, small_tile)
-        if p.masked and not p.pooled:  # one more sum must cross the warps, so they are fewer
-            t = t._replace(warps=max(1, t.elements // lean))
-        return t
+        if p.pooled:
+            return t
+        t = pack_sets(p, t, small_tile)
+        # Under a mask one more sum must cross the warps, so they are fewer.
+        return t._replace(warps=max(1, t.elements // lean)) if p.masked else t
     return looping_tile(p, device, rows, lanes)
 
 
