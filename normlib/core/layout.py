@@ -1,5 +1,7 @@
 """The two memory layouts that normlib reads without a copy."""
 
+import math
+
 from torch import Tensor
 
 
@@ -25,3 +27,15 @@ def to_layout(x: Tensor, channels_last: bool) -> Tensor:
 def dense(x: Tensor) -> Tensor:
     """``x`` in the nearer of the two layouts."""
     return to_layout(x, is_channels_last(x))
+
+
+def result_strides(x: Tensor) -> tuple[int, ...]:
+    """For a result in the layout of a dense ``x``.
+
+    The stride of a single sample can be anything, but a convolution reads it: with an unusual one,
+    it takes channels-last for contiguous, and copies.
+    """
+    if not is_channels_last(x):
+        return x.stride()
+    sample, *positions = (x.shape[1] * math.prod(x.shape[d:]) for d in range(2, x.dim() + 1))
+    return sample, 1, *positions

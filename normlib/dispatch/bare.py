@@ -117,14 +117,18 @@ def forward_shapes(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return results_like(x, decode(others[-3]))
 
 
+def empty_like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return x.new_empty_strided(x.shape, layout.result_strides(layout.dense(x)), dtype=dtype)
+
+
 def results_like(x: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
-    y = torch.empty_like(layout.dense(x), dtype=spec.out_dtype)
+    y = empty_like(x, spec.out_dtype)
     return y, x.new_empty((spec.statistics, count_sets(spec, x)), dtype=compute_dtype(x))
 
 
 def backward_shapes(x: Tensor, gamma: Any, beta: Any, *others: Any) -> list[Tensor]:
     needs, spec = others[-4], decode(others[-3])
-    dx, dz = (torch.empty_like(layout.dense(x), dtype=t) for t in (x.dtype, spec.residual_dtype))
+    dx, dz = empty_like(x, x.dtype), empty_like(x, spec.residual_dtype)
     small = [None if p is None else p.new_empty(p.shape) for p in (gamma, beta)]
     gradients: Any = zip((dx, *small, dz), needs, strict=True)
     return [gradient for gradient, needed in gradients if needed]

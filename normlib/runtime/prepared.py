@@ -39,7 +39,8 @@ def results(steps: Pass, spec: Spec, given: Pointers) -> dict[str, Allocation]:
     large["dz"] = spec.residual_dtype or x.dtype
     if "ddy" in steps.outputs:  # it goes on to x's gradient too
         large["dz"] = torch.promote_types(large["dz"], x.dtype)
-    found = {name: (tuple(x.shape), x.stride(), dtype) for name, dtype in large.items()}
+    strides = layout.result_strides(x)
+    found = {name: (tuple(x.shape), strides, dtype) for name, dtype in large.items()}
     for name, like in (("dgamma", given.gamma), ("dbeta", given.beta)):
         if like is not None:
             found[name] = tuple(like.shape), like.stride(), like.dtype

@@ -251,6 +251,16 @@ def test_ambiguous_strides(backend):
     check(case, t, order=1)
 
 
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_convolution_sees_that_a_single_sample_is_channels_last(activation, device):
+    x = randn((1, 16, 8)).mT.reshape(1, 8, 4, 4).requires_grad_()  # as attention leaves it
+    assert x.stride() == (8, 1, 32, 8)
+    y = F.group_norm(x, 2, activation=activation)
+    (dx,) = torch.autograd.grad(y, x, x)
+    for result in (y, dx):
+        assert torch.nn.Conv2d(8, 8, 3, device=device)(result).stride(1) == 1
+
+
 @pytest.mark.parametrize("which", ["x", "dy", "ddx", "weight", "ddweight"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_misaligned_tensor_among_aligned_ones(layout, which):
