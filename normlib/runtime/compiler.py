@@ -5,6 +5,7 @@ compile again whenever an integer becomes 1 or a multiple of 16. Here the signat
 once, so calls are cheaper and a new image size rarely needs a new kernel.
 """
 
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -101,6 +102,14 @@ def compile_for(kernel: Kernel, target: Any) -> Any:
     return triton.compile(source(kernel), target=target, options=options)
 
 
+def scrambles_a_mask(kernel: Kernel, binary: Any) -> bool:
+    """Where Triton 3.6 packs booleans to move them between a warp's threads, it can swap some."""
+    if not (triton.__version__.startswith("3.6.") and kernel.dtypes.mask):
+        return False
+    moves = re.search(r"convert_layout.*xi[18],", binary.asm.get("ttgir", ""))
+    return bool(moves) and "nvvm.prmt" in binary.asm["llir"]
+
+
 @lru_cache(maxsize=64)
 def target_of(gpu: int) -> Any:
     with torch.cuda.device(gpu):
@@ -110,7 +119,13 @@ def target_of(gpu: int) -> Any:
 @lru_cache(maxsize=2048)
 def compiled(kernel: Kernel, gpu: int) -> Any:
     """The kernel for that GPU. Loading binds it to one, so each has its own."""
-    return compile_for(kernel, target_of(gpu))
+    binary = compile_for(kernel, target_of(gpu))
+    if scrambles_a_mask(kernel, binary):
+        raise RuntimeError(
+            "Triton 3.6 can scramble the mask of a norm of this shape, which would give wrong "
+            "results. Use Triton 3.7.1 or later, which torch 2.13 brings."
+        )
+    return binary
 
 
 def load(kernels: Sequence[Kernel], gpu: int) -> list[Any]:

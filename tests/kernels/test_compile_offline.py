@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from normlib import runtime
 from normlib.activations import ACTIVATIONS, is_curved
 from normlib.planner import H100, SCHEDULES, Device
 from normlib.planner.tiles import exchange_bytes
+from normlib.runtime import compiler
 from normlib.runtime.compiler import compile_for, source
 
 pytestmark = pytest.mark.skipif(
@@ -137,6 +139,18 @@ def disk_keys(order):
     return [source(kernel).hash() for kernel in found[::step]][::step]
 
 
+def refusals(positions):
+    """What loading a masked backward raises."""
+    case = Case("batch", (256, 2, int(positions)), mask="ragged")
+    with mock.patch.object(compiler, "target_of", return_value=TARGETS["sm_90"]):
+        try:
+            for kernel in kernels(case, H100, ["backward"]):
+                compiler.compiled(kernel, 0)
+        except RuntimeError as error:
+            return str(error)
+    return ""
+
+
 def resource_usage(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compile_for(kernel, TARGETS["sm_90"]).kernel)
@@ -233,6 +247,12 @@ def test_no_float64_constant_is_rounded_to_float32(activation):
 
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():
     assert with_the_compiler(disk_keys, "1") == with_the_compiler(disk_keys, "-1")
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="a fault of Triton 3.6")
+def test_a_miscompiled_mask_is_refused():
+    assert "scramble the mask" in with_the_compiler(refusals, "8")
+    assert not with_the_compiler(refusals, "64")
 
 
 @pytest.mark.parametrize("name", PASSES)
