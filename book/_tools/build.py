@@ -4,11 +4,12 @@ import argparse
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 from jupyter_book.sphinx import build_sphinx
 
 from . import LINKED, ROOT
-from .kernel import own_kernel
+from .kernel import SocketFileManager, own_kernel
 
 
 def build(out: Path, page: Path | None = None, source: Path = ROOT) -> bool:
@@ -22,7 +23,8 @@ def build(out: Path, page: Path | None = None, source: Path = ROOT) -> bool:
         "nitpicky": True,
         "only_page": page.relative_to(source).with_suffix("").as_posix() if page else "",
     }
-    with own_kernel():
+    # myst-nb has no setting for the manager, and takes this one.
+    with own_kernel(), mock.patch("jupyter_client.AsyncKernelManager", SocketFileManager):
         status = build_sphinx(
             source,
             out / "html",

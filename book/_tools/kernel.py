@@ -1,14 +1,26 @@
-"""Make the Jupyter kernel `python3` mean this interpreter and this checkout."""
+"""How the book's Jupyter kernels start: with this interpreter and this checkout, and no ports."""
 
 import json
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from jupyter_client.manager import AsyncKernelManager
 
 from . import ROOT
+
+
+class SocketFileManager(AsyncKernelManager):
+    """Jupyter picks a kernel's TCP ports before it starts, and another may take them meanwhile."""
+
+    def __init__(self, **settings: Any) -> None:
+        stem = Path(tempfile.gettempdir(), f"kernel-{secrets.token_hex(6)}")
+        super().__init__(transport="ipc", ip=str(stem), **settings)
 
 
 @contextmanager

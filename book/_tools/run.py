@@ -13,7 +13,7 @@ import jupytext
 import nbformat
 from nbclient import NotebookClient
 
-from .kernel import own_kernel
+from .kernel import SocketFileManager, own_kernel
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -25,11 +25,14 @@ def is_notebook(path: Path) -> bool:
 def execute(path: Path, save: Path | None, timeout: int) -> tuple[float, str | None]:
     """Return the seconds taken and the error, if any. A failed notebook is saved too."""
     notebook = jupytext.read(path)
+    client = NotebookClient(
+        notebook, kernel_name="python3", kernel_manager_class=SocketFileManager, timeout=timeout
+    )
     error = None
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            NotebookClient(notebook, kernel_name="python3", timeout=timeout).execute(cwd=folder)
+            client.execute(cwd=folder)
         except Exception as exception:
             error = COLOUR.sub("", f"{type(exception).__name__}: {exception}")
     seconds = time.perf_counter() - start

@@ -20,6 +20,10 @@ SOURCES = [path for path in SOURCES if ".ipynb_checkpoints" not in path.parts]
 PAGES = [path.with_suffix(".html").as_posix() for path in SOURCES]
 HEADER = "---\nkernelspec: {name: python3, display_name: Python 3}\njupytext:\n"
 HEADER += "  text_representation: {extension: .md, format_name: myst}\n---\n\n# Title\n\n"
+# It gets as far as the division only if the kernel needed no port, which another could have taken.
+DIVISION = """from ipykernel import get_connection_info
+assert get_connection_info(unpack=True)["transport"] == "ipc"
+1 / 0"""
 
 
 def problems(chromium, site, name):
@@ -119,7 +123,7 @@ def test_address_adds_links(chromium, published):
 def test_faults_fail_the_build(tmp_path):
     source = shutil.copytree(SAMPLE, tmp_path / "source")
     noisy = code_cell("import sys\nprint('noise', file=sys.stderr)")
-    faults = f"{noisy}\n{{eval}}`unset`\n\n{{py:func}}`normlib.missing`\n\n{code_cell('1 / 0')}"
+    faults = f"{noisy}\n{{eval}}`unset`\n\n{{py:func}}`normlib.missing`\n\n{code_cell(DIVISION)}"
     (source / "book/chapter.md").write_text(HEADER + faults)
     (source / "book/stray.md").write_text("# Stray\n")
     result = command("build", "--source", source, "--out", tmp_path / "out")
@@ -133,7 +137,7 @@ def test_runner_reports_a_failure_and_ignores_the_users_kernel(tmp_path):
     (tmp_path / "kernels/python3/kernel.json").write_text('{"argv": ["false"]}')
     good, bad = tmp_path / "good.md", tmp_path / "bad.md"
     good.write_text(HEADER + code_cell(f"import sys\nassert sys.prefix == {sys.prefix!r}"))
-    bad.write_text(HEADER + code_cell("1 / 0"))
+    bad.write_text(HEADER + code_cell(DIVISION))
     result = command("run", "--jobs", 2, good, bad, JUPYTER_PATH=str(tmp_path))
     assert result.returncode == 1
     assert "1 of 2 passed" in result.stdout
