@@ -3,6 +3,7 @@
 passes      the three passes on tensors: the interface that the torch path also has
 prepared    one pass for one kind of call: planned once, and then only allocated and launched
 compiler    compiling one kernel, and what Triton says of a device
+widening    a repair for a fault of two versions of Triton
 tuned       the planner's constants, if the user has measured others
 """
 

@@ -5,7 +5,6 @@ compile again whenever an integer becomes 1 or a multiple of 16. Here the signat
 once, so calls are cheaper and a new image size rarely needs a new kernel.
 """
 
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -27,6 +26,7 @@ from normlib.kernels.forward import FORWARD
 from normlib.kernels.masked import MASKED_FORWARD
 from normlib.planner.lag import CLEAR
 from normlib.planner.problem import Device
+from normlib.runtime import widening
 from normlib.runtime.tuned import chosen_tuning
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -89,7 +89,8 @@ def source(kernel: Kernel) -> ASTSource:
         if name in wide and dtype is not None:
             multiples[0, i] = min(16, cfg.tile.vector * dtype.itemsize)
     attributes = {path: [["tt.divisibility", n]] for path, n in multiples.items()}
-    return ASTSource(kernel.function, signature, constants, attributes)
+    kind = widening.WidenedSource if widening.NEEDED else ASTSource
+    return kind(kernel.function, signature, constants, attributes)
 
 
 def compile_for(kernel: Kernel, target: Any) -> Any:
@@ -102,14 +103,6 @@ def compile_for(kernel: Kernel, target: Any) -> Any:
     return triton.compile(source(kernel), target=target, options=options)
 
 
-def scrambles_a_mask(kernel: Kernel, binary: Any) -> bool:
-    """Where Triton 3.6 packs booleans to move them between a warp's threads, it can swap some."""
-    if not (triton.__version__.startswith("3.6.") and kernel.dtypes.mask):
-        return False
-    moves = re.search(r"convert_layout.*xi[18],", binary.asm.get("ttgir", ""))
-    return bool(moves) and "nvvm.prmt" in binary.asm["llir"]
-
-
 @lru_cache(maxsize=64)
 def target_of(gpu: int) -> Any:
     with torch.cuda.device(gpu):
@@ -119,13 +112,7 @@ def target_of(gpu: int) -> Any:
 @lru_cache(maxsize=2048)
 def compiled(kernel: Kernel, gpu: int) -> Any:
     """The kernel for that GPU. Loading binds it to one, so each has its own."""
-    binary = compile_for(kernel, target_of(gpu))
-    if scrambles_a_mask(kernel, binary):
-        raise RuntimeError(
-            "Triton 3.6 can scramble the mask of a norm of this shape, which would give wrong "
-            "results. Use Triton 3.7.1 or later, which torch 2.13 brings."
-        )
-    return binary
+    return compile_for(kernel, target_of(gpu))
 
 
 def load(kernels: Sequence[Kernel], gpu: int) -> list[Any]:

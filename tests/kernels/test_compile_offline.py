@@ -23,7 +23,7 @@ from normlib import runtime
 from normlib.activations import ACTIVATIONS, is_curved
 from normlib.planner import H100, SCHEDULES, Device
 from normlib.planner.tiles import exchange_bytes
-from normlib.runtime import compiler
+from normlib.runtime import widening
 from normlib.runtime.compiler import compile_for, source
 
 pytestmark = pytest.mark.skipif(
@@ -127,7 +127,7 @@ def compile_everything(target):
 
 def float64_constants(activation):
     case = Case("group", (2, 4, 8), 2, torch.float64, activation=activation)
-    code = "".join(compile_for(k, TARGETS["sm_90"]).asm["ttir"] for k in kernels(case, H100))
+    code = "".join(compile_for(k, TARGETS["sm_90"]).asm["source"] for k in kernels(case, H100))
     return [float(text) for text in re.findall(r"constant (?:dense<)?([^\s>]+)>? : \S*f64", code)]
 
 
@@ -139,16 +139,19 @@ def disk_keys(order):
     return [source(kernel).hash() for kernel in found[::step]][::step]
 
 
-def refusals(positions):
-    """What loading a masked backward raises."""
-    case = Case("batch", (256, 2, int(positions)), mask="ragged")
-    with mock.patch.object(compiler, "target_of", return_value=TARGETS["sm_90"]):
-        try:
-            for kernel in kernels(case, H100, ["backward"]):
-                compiler.compiled(kernel, 0)
-        except RuntimeError as error:
-            return str(error)
-    return ""
+def with_and_without_widening(mask):
+    """What the compiler makes of a backward whose mask must pass between threads."""
+    (kernel,) = kernels(Case("batch", (256, 2, 8), mask=mask or None), H100, ["backward"])
+    ours = compile_for(kernel, TARGETS["sm_90"])
+    with mock.patch.object(widening, "NEEDED", False):
+        plain = compile_for(kernel, TARGETS["sm_90"])
+    moves = [
+        re.findall(r"convert_layout .*?tensor<[\dx]+(\w+),", code)
+        for code in (ours.asm["source"], plain.asm["ttgir"])
+    ]
+    facts = [binary.metadata._asdict() for binary in (ours, plain)]
+    changed = [name for name, value in facts[1].items() if facts[0].get(name, []) != value]
+    return *moves, ours.kernel == plain.kernel, changed
 
 
 def resource_usage(kernel):
@@ -249,10 +252,17 @@ def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():
     assert with_the_compiler(disk_keys, "1") == with_the_compiler(disk_keys, "-1")
 
 
-@pytest.mark.skipif(not triton.__version__.startswith("3.6."), reason="a fault of Triton 3.6")
-def test_a_miscompiled_mask_is_refused():
-    assert "scramble the mask" in with_the_compiler(refusals, "8")
-    assert not with_the_compiler(refusals, "64")
+@pytest.mark.skipif(not widening.NEEDED, reason="a fault of Triton 3.6 and 3.7")
+def test_widening_leaves_no_move_of_booleans():
+    ours, plain, same_code, _ = with_the_compiler(with_and_without_widening, "ragged")
+    assert "i1" in plain and not same_code
+    assert ours == ["i16" if kind == "i1" else kind for kind in plain]
+
+
+@pytest.mark.skipif(not widening.NEEDED, reason="a fault of Triton 3.6 and 3.7")
+def test_widening_changes_no_other_kernel():
+    _, _, same_code, changed = with_the_compiler(with_and_without_widening, "")
+    assert same_code and changed == ["hash"]
 
 
 @pytest.mark.parametrize("name", PASSES)

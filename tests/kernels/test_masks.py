@@ -56,6 +56,12 @@ def test_tiny_planes(kind, shape, groups, backend):
     check(Case(kind, shape, groups, mask="scattered", running=True), cancels=True)
 
 
+@pytest.mark.parametrize("shape", [(256, 2, 8)])
+def test_a_mask_that_passes_between_threads(shape):
+    """Triton 3.6 and 3.7 scramble these on a GPU, but for `runtime.widening`."""
+    check(Case("batch", shape, mask="scattered"))
+
+
 @pytest.mark.parametrize("schedule", ["whole", "lag", "split"])
 def test_a_large_mean_behind_empty_tiles_costs_no_more_digits(schedule, backend):
     case = tiled("instance", "late")
