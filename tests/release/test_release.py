@@ -8,6 +8,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+import interface
 import oracle
 import pytest
 import torch
@@ -16,25 +17,48 @@ from user_model import Labelled, step
 import normlib
 from normlib import formulas
 from normlib.bench import results
+from normlib.runtime.tuned import chosen_tuning
 
-STORED = Path(__file__).parent / "0.1.0"
-VALUES = torch.load(STORED / "values.pt")
+HERE = Path(__file__).parent
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4, check_device=False)
+needs_its_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="saved by torch 2.13")
 
 
-def test_a_pickled_model(backend, device):
-    model = torch.load(STORED / "model.pt", weights_only=False).to(device)
+def each_stored(pattern):
+    """Run a test on every release's files of that name."""
+    paths = sorted(HERE.glob(f"*/{pattern}"))
+    assert paths, pattern
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(HERE)))
+
+
+def check_step(model, path, device="cpu"):
+    values = torch.load(path.with_name("values.pt"))
+    close(step(model, values["x"].to(device)), values["step"])
+
+
+@each_stored("model.pt")
+def test_a_pickled_model(path, backend, device):
+    model = torch.load(path, weights_only=False).to(device)
     assert isinstance(model[2], Labelled) and model[2].label == "mine"
     assert normlib.explain(model).converted == ("0", "2", "4", "5")
     assert (model[0].activation, model[2].negative_slope) == ("silu", 0.3)
-    close(step(model, VALUES["x"].to(device)), VALUES["step"])
+    check_step(model, path, device)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="the program was saved by torch 2.13")
-def test_an_exported_program(backend):
-    program = torch.export.load(STORED / "program.pt2")
-    assert str(program.graph).count("normlib.forward") == 4
-    close(step(program.module(), VALUES["x"]), VALUES["step"])
+@each_stored("rows/model.pt")
+def test_a_pickled_model_of_rows(path, backend, device):
+    model = torch.load(path, weights_only=False).to(device)
+    assert [model[i].activation for i in (0, 2, 4)] == ["gelu_tanh", "hardswish", "relu6"]
+    check_step(model, path, device)
+
+
+@needs_its_torch
+@each_stored("**/program.pt2")
+def test_an_exported_program(path, backend):
+    program = torch.export.load(path)
+    # RMS norm is exported as torch ops.
+    assert str(program.graph).count("normlib.forward") == (2 if path.parent.name == "rows" else 4)
+    check_step(program.module(), path)
 
 
 def test_the_operators_schema():
@@ -45,13 +69,39 @@ def test_the_operators_schema():
     )
 
 
-@pytest.mark.parametrize("path", sorted(STORED.glob("results/*.json")), ids=lambda path: path.stem)
+@each_stored("results/*.json")
 def test_a_benchmark_result(path):
     assert asdict(results.load(path)) | {"format": 1} == json.loads(path.read_text())
 
 
-def test_the_formulas():
-    for name, (arguments, expected) in json.loads((STORED / "formulas.json").read_text()).items():
+@each_stored("tuning.json")
+def test_a_record_of_constants(path, monkeypatch):
+    monkeypatch.setenv("NORMLIB_TUNING", str(path))
+    opened = json.loads(json.dumps(chosen_tuning()._asdict()))
+    assert json.loads(path.read_text()).items() <= opened.items()
+
+
+@each_stored("signatures.json")
+def test_every_parameter_keeps_its_name_place_and_default(path):
+    today = interface.signatures()
+    for name, stored in json.loads(path.read_text()).items():
+        positional = [p for p in stored if p[1].startswith("POSITIONAL")]
+        assert today[name][: len(positional)] == positional, name
+        assert all(p in today[name] for p in stored), name
+        added = [p for p in today[name] if p not in stored]
+        assert all(default or kind.startswith("VAR") for _, kind, default in added), name
+
+
+@each_stored("commands.json")
+def test_every_flag_and_choice_remains(path):
+    today = interface.command_words()
+    for name, words in json.loads(path.read_text()).items():
+        assert words and set(words) <= set(today[name]), name
+
+
+@each_stored("formulas.json")
+def test_the_formulas(path):
+    for name, (arguments, expected) in json.loads(path.read_text()).items():
         function = getattr(formulas, name)
         assert function(**arguments) == function(*arguments.values()) == pytest.approx(expected)
 
@@ -142,8 +192,9 @@ def test_a_command_gets_as_far_as_looking_for_a_gpu(command, tmp_path, monkeypat
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-def test_show(tmp_path, monkeypatch, capsys):
-    assert not run(f"normlib.bench --show {STORED}/results/workloads.json", tmp_path, monkeypatch)
+@each_stored("results/workloads.json")
+def test_show(path, tmp_path, monkeypatch, capsys):
+    assert not run(f"normlib.bench --show {path}", tmp_path, monkeypatch)
     assert "unet_cfg" in capsys.readouterr().out and (tmp_path / "workloads.png").exists()
 
 
@@ -151,5 +202,5 @@ def test_the_make_targets():
     targets = "test lint sanitize record book page check-site proofs notebooks lab"
     settings = "PYTHON=python PAGE=book/index.md OUT=out SHOTS= SAVE=saved JOBS=2"
     command = ["make", "--dry-run", *targets.split(), *settings.split()]
-    done = subprocess.run(command, cwd=STORED.parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=HERE.parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -20,9 +20,26 @@ def network():
         nn.InstanceNorm2d(6, affine=True, track_running_stats=True),
         nn.SyncBatchNorm(6).eval(),
     )
+    return with_random_state(model)
+
+
+def row_network():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.LayerNorm((4, 4)),
+        nn.GELU("tanh"),
+        nn.RMSNorm(4),
+        nn.Hardswish(),
+        nn.BatchNorm2d(6),
+        nn.ReLU6(),
+    )
+    return with_random_state(model)
+
+
+def with_random_state(model):
     for value in model.state_dict().values():
         if value.is_floating_point():
-            value.copy_(1.5 + torch.rand(6))
+            value.copy_(1.5 + torch.rand(value.shape))
     return model
 
 
