@@ -52,6 +52,7 @@ def require(condition: bool, fault: str) -> None:
 
 def same_formula(answer: Any, want: sp.Expr, *allowed: sp.Expr) -> None:
     """Equal for every value. If symbols are ``allowed``, the answer may use no others."""
+    require(not torch.is_tensor(answer), "Give a formula for one element, not a tensor")
     answer = sp.nsimplify(answer, rational=True)
     others = sorted(map(str, answer.free_symbols - set(allowed))) if allowed else []
     require(not others, f"Write it without {', '.join(others)}")
@@ -72,7 +73,7 @@ def same_tensor(got: Any, want: torch.Tensor) -> None:
     require(isinstance(got, torch.Tensor), f"Expected a tensor, not {type(got).__name__}")
     require(got.shape == want.shape, f"The shape is {tuple(got.shape)}, not {tuple(want.shape)}")
     off = error(got, want)
-    require(off <= 1e-6, f"It is off by {100 * off:.2g}%")
+    require(off <= 1e-6, f"It is off by {100 * off:{'.0f' if off > 0.1 else '.2g'}}%")
 
 
 def near(estimate: float, measured: float, factor: float) -> None:

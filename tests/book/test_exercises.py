@@ -26,7 +26,7 @@ from normlib._book.exercises import (
 )
 from normlib._book.grading import WrongAnswer
 from normlib._book.sums import mean
-from normlib._book.symbols import M, ddbeta_c, eps, g, gamma_c, h, r, u, v, xhat
+from normlib._book.symbols import M, Pg, Pu, ddbeta_c, eps, g, gamma_c, h, r, u, v, xhat
 
 BOOK = Path(__file__).parents[2] / "book"
 CHAPTERS = [*sorted(BOOK.glob("derive/*.md")), *BOOK.glob("build/*-the-machine.md")]
@@ -60,7 +60,7 @@ WRONG = {
     forward.rescaled_eps: [(eps,), (a * eps,)],
     forward.output_variance: [(gamma_c**2,), (gamma_c**2 * mean(xhat**2),)],
     backward.rms_norm: [(r * (g - mean(g) - xhat * mean(g * xhat)),), (r * g,)],
-    backward.gradient_of_sum: [(r,), (1,)],
+    backward.gradient_of_sum: [(r,), (1,), (torch.zeros(3),)],
     backward.norm_then_silu: [(lambda x, dy, eps: dy * x.sigmoid(),)],
     projection.length_lost: [(mean(g) ** 2 + mean(g * xhat) ** 2,)],
     projection.set_of_two: [(0,), (eps * r**2,)],
@@ -149,7 +149,15 @@ def test_other_forms_of_a_right_answer_pass(capsys):
     forward.set_of_two(0.5 * delta * (delta**2 / 4 + sp.Symbol("eps")) ** -0.5)
     forward.output_variance(gamma_c**2 - 1.0 * eps * (gamma_c * r) ** 2)
     sets.layer_norm(6, (1, 3))
-    assert capsys.readouterr().out == "correct\n" * 3
+    terms = (mean(a * xhat) * mean(b * Pc) for a, b, Pc in ((v, u, Pg), (u, v, Pg), (g, v, Pu)))
+    double_backward.hessian(-(r**2) * sum(terms))
+    assert capsys.readouterr().out == "correct\n" * 4
+
+
+@pytest.mark.parametrize("grader", [elsewhere.zero_padding, forward.rescaled_eps])
+def test_the_likeliest_mistake_does_not_look_like_rounding(grader):
+    with pytest.raises(WrongAnswer, match=r"off by \d{2,}%"):
+        grader(*WRONG[grader][0])
 
 
 def test_grading_leaves_the_random_numbers_alone():

@@ -28,7 +28,7 @@ def gradient_of_sum(dx: sp.Expr) -> None:
     same_formula(dx, gradient(M * mean(xhat), x), r, M, xhat)
 
 
-@grader("with no parameters, z is xhat. Multiply dy by the slope first.")
+@grader("z is xhat, and its variance divides by M. Multiply dy by the slope first.")
 def norm_then_silu(function: Callable[[torch.Tensor, torch.Tensor, float], torch.Tensor]) -> None:
     data, given = sample(7).requires_grad_(), sample(7)
     (want,) = torch.autograd.grad(F.silu(F.layer_norm(data, (7,), eps=0.1)), data, given)

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from normlib._book.grading import grader, same_formula, same_tensor
 from normlib._book.numeric import sample
 from normlib._book.proof import gradient
-from normlib._book.sums import mean
-from normlib._book.symbols import M, ddbeta_c, ddgamma_c, dy, g, gamma_c, r, u, v, x, xhat
+from normlib._book.sums import mean, rewrite
+from normlib._book.symbols import M, Pg, Pu, ddbeta_c, ddgamma_c, dy, g, gamma_c, r, u, v, x, xhat
 
 
 @grader("whatever P returns has a mean of zero, and so has xhat.")
@@ -24,7 +24,8 @@ def means(of_dx2: sp.Expr, of_ddy: sp.Expr) -> None:
 @grader("multiply each of the three product-rule terms by v, and take the mean.")
 def hessian(v_H_u: sp.Expr) -> None:
     dx = gradient(M * mean(g * xhat), x)
-    same_formula(v_H_u, mean(v * gradient(M * mean(u * dx), x)))
+    spelt_out = {Pw: w - mean(w) - xhat * mean(w * xhat) for Pw, w in ((Pg, g), (Pu, u))}
+    same_formula(rewrite(v_H_u, spelt_out), mean(v * gradient(M * mean(u * dx), x)))
 
 
 @grader("the bias receives e. Find w first, and write tanh's derivatives in terms of y.")

@@ -23,7 +23,7 @@ def mean_of_rms_dx(its_mean: sp.Expr) -> None:
 @grader("find the padded set's mean and mean square first.")
 def zero_padding(variance: sp.Expr) -> None:
     for size in (3, 8):
-        kept = sample(size)
+        kept = sample(size) + 2  # the padding does harm through the mean
         known = {"mu": float(kept.mean()), "sigma": float(kept.std(correction=0))}
         want = F.pad(kept, (0, 10 - size)).var(correction=0)
         same_tensor(value(variance, f=size / 10, **known), want)

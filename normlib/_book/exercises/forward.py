@@ -19,7 +19,7 @@ def set_of_two(first: sp.Expr) -> None:
 
 @grader("eps is added to the variance. What happens to the variance?")
 def rescaled_eps(new_eps: sp.Expr) -> None:
-    x = sample(9)
+    x = sample(9) / 8  # a variance small enough for eps to matter
     for a, c in ((3.0, 5.0), (0.25, -2.0)):
         got = F.layer_norm(a * x + c, (9,), eps=float(value(new_eps, a=a, c=c, eps=0.3)))
         same_tensor(got, F.layer_norm(x, (9,), eps=0.3))
