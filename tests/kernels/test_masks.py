@@ -10,6 +10,7 @@ from plans import forcing, grown
 
 from normlib import functional as F
 from normlib import nn
+from normlib.check.trial import Trial
 
 CL = "channels_last"
 HALF, BRAIN, FLOAT, DOUBLE = oracle.DTYPES
@@ -56,10 +57,10 @@ def test_tiny_planes(kind, shape, groups, backend):
     check(Case(kind, shape, groups, mask="scattered", running=True), cancels=True)
 
 
-@pytest.mark.parametrize("shape", [(256, 2, 8)])
-def test_a_mask_that_passes_between_threads(shape):
-    """Triton 3.6 and 3.7 scramble these on a GPU, but for `runtime.widening`."""
-    check(Case("batch", shape, mask="scattered"))
+@pytest.mark.parametrize(("shape", "groups"), [((256, 2, 8), None), ((256, 1, 8), 1)])
+def test_a_mask_that_passes_between_threads(shape, groups):
+    """But for `runtime.widening`, Triton 3.6 compiles the first wrongly, and 3.7.1 the second."""
+    assert not Trial(shape, groups, False, "float32", option="mask").errors(oracle.DEVICE.type)
 
 
 @pytest.mark.parametrize("schedule", ["whole", "lag", "split"])
