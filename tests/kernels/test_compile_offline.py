@@ -125,9 +125,14 @@ def compile_everything(target):
     ]
 
 
+def ttgir(binary):
+    """A widened kernel has it as its source. Any other's source has its constants unfolded."""
+    return binary.asm["ttgir" if "ttgir" in binary.asm else "source"]
+
+
 def float64_constants(activation):
     case = Case("group", (2, 4, 8), 2, torch.float64, activation=activation)
-    code = "".join(compile_for(k, TARGETS["sm_90"]).asm["source"] for k in kernels(case, H100))
+    code = "".join(ttgir(compile_for(k, TARGETS["sm_90"])) for k in kernels(case, H100))
     return [float(text) for text in re.findall(r"constant (?:dense<)?([^\s>]+)>? : \S*f64", code)]
 
 
@@ -146,8 +151,8 @@ def with_and_without_widening(mask):
     with mock.patch.object(widening, "NEEDED", False):
         plain = compile_for(kernel, TARGETS["sm_90"])
     moves = [
-        re.findall(r"convert_layout .*?tensor<[\dx]+(\w+),", code)
-        for code in (ours.asm["source"], plain.asm["ttgir"])
+        re.findall(r"convert_layout .*?tensor<[\dx]+(\w+),", ttgir(binary))
+        for binary in (ours, plain)
     ]
     facts = [binary.metadata._asdict() for binary in (ours, plain)]
     changed = [name for name, value in facts[1].items() if facts[0].get(name, []) != value]
