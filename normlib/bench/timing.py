@@ -56,6 +56,8 @@ def gpu_us(run: Callable[[], object], repeats: int = REPEATS, flush: bool = True
         finally:
             graph.capture_end()
         graph.replay()
+        for _ in range(repeats * flush):  # a head start, or a busy host's delays would be timed
+            flush_l2()
         for start, end in events:
             if flush:
                 flush_l2()
