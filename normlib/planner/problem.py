@@ -108,7 +108,9 @@ def describe(
     vector = math.gcd(C if channels_last else S, widest)
     # Each width is another set of kernels, and S changes with every image size where C does not.
     # So planes get 16-byte loads, 8-byte loads if the input is large enough to gain, or none.
-    if not channels_last and vector * itemsize < (16 if small else 8):
+    # Batch norm gains sooner on the longer planes, which it would otherwise read through windows.
+    least = device.tuning.small_bytes // (8 if pooled and S > 128 else 1)
+    if not channels_last and vector * itemsize < (16 if N * C * S * itemsize < least else 8):
         vector = 1
     sizes = N, C, S, K, pooled, channels_last, itemsize, itemsize
     return Problem(COSTS[name], *sizes, small=small, vector=vector, widest_vector=widest)

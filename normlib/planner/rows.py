@@ -55,8 +55,10 @@ def plan(p: Problem, device: Device) -> Plan:
     if light or warps == tuning.most_warps:
         threads = (max(per_sm, warps) if light else warps) * device.warp
         t = t._replace(registers=min(REGISTERS_IN_AN_SM // threads, MOST_REGISTERS))
-    if load and lanes >= tuning.most_warps * device.warp * tuning.row_elements[load]:
+    if load and lanes >= (most := tuning.most_warps * device.warp * tuning.row_elements[load]):
         t = t._replace(rereads=True)
+        if p.cost.heavy and lanes == most:  # measured: narrower loads spill less, up to here
+            t = t._replace(vector=min(p.vector, tuning.few_channels))
     # As few programs as fill the GPU: each reads the weights, and writes a row of dgamma.
     for_a_group = max(1, device.sms * max(1, per_sm // warps) // (p.C // p.K))
     turns = min(cdiv(cdiv(p.N, t.N), for_a_group), tuning.longest_job)

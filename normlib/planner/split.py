@@ -7,7 +7,9 @@ from normlib.planner.tiles import count_tiles, fit, looping, per_warp, snug
 
 
 def plan(p: Problem, device: Device) -> Plan:
-    p = folded(p, device, 2 * device.tuning.row_bytes)  # so that every tile is full, and aligned
+    # Longer rows make every tile full and aligned. Whole sectors, a power of two of them, do too.
+    even = p.C == ceil_pow2(p.C) and p.C * p.itemsize >= 32
+    p = folded(p, device, 16 if even else 2 * device.tuning.row_bytes)
     tuning, heavy, warp = device.tuning, p.cost.heavy, per_warp(p, device, lean=True)
     # Narrow loads cannot be pipelined, so it takes more warps to keep the memory busy.
     warps = 2 if p.wide_loads else 4

@@ -3,7 +3,7 @@
 from normlib.core.geometry import Tiling, cdiv, ceil_pow2
 from normlib.planner.plan import Launch, Plan, Scratch, add_rows, numbers
 from normlib.planner.problem import Device, Problem, folded
-from normlib.planner.tiles import count_tiles, fit, looping, per_warp
+from normlib.planner.tiles import count_tiles, exchange_bytes, fit, looping, per_warp
 
 
 def refusal(p: Problem, device: Device) -> str | None:
@@ -21,7 +21,11 @@ def refusal(p: Problem, device: Device) -> str | None:
     if p.vector == 1 and p.K > tuning.widest_scalar_group and p.S > 64 and not p.small:
         return "a tile of a whole group would read only a few elements of each channel"
     set_bytes, largest = p.bytes // p.sets, tuning.cached_set_bytes[p.reads - 1]
-    if p.vector == 1 or p.window or p.bytes < device.l2_bytes and (p.reads == 1 or not p.pooled):
+    cached = p.bytes < device.l2_bytes
+    if p.pooled and p.reads > 1:  # batch norm's backward gains only if all programs run at once
+        one_wave = p.reads == 2 and p.sets <= device.sms
+        cached = one_wave and p.elements * p.read_bytes <= device.l2_bytes
+    if p.vector == 1 or p.window or cached:
         largest = tuning.largest_set_bytes
     fills_the_gpu = set_bytes <= largest and 3 * p.sets >= device.sms
     return None if set_bytes <= tuning.little_set_bytes or fills_the_gpu else too_large
@@ -52,9 +56,7 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     """Whole sets: in one tile if they fit, and otherwise in a loop."""
     tuning, warp, lean = device.tuning, per_warp(p, device), per_warp(p, device, lean=True)
     plane, small_tile = ceil_pow2(p.S), 32 * device.warp
-    # Batch norm reads runs of 128 elements, or of 64 if multiprocessors would stand idle.
-    run = 128 if p.C * plane >= 128 * device.sms else 64
-    lanes = fit(p.C, run // plane) if p.pooled else ceil_pow2(p.K)
+    lanes = fit(p.C, 64 // plane) if p.pooled else ceil_pow2(p.K)  # runs of at least 64 elements
     rows = ceil_pow2(p.N) if p.pooled else 1
 
     piece = min(max(plane // 4, 4), 32) if p.vector == 1 else 64
@@ -69,12 +71,14 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     padded = rows * lanes * plane
     most = 4 if p.window or p.K > 1 else tuning.most_warps if full else 8
     if padded <= most * lean:
-        t = Tiling(rows, lanes, plane, max(4, padded // lean), vector=p.vector)
+        fewest = 2 if p.pooled and p.sets >= 4 * device.sms else 4
+        t = Tiling(rows, lanes, plane, max(fewest, padded // lean), vector=p.vector)
         if p.pooled:
             return t
         t = pack_sets(p, t, small_tile)
-        # Under a mask one more sum must cross the warps, so they are fewer.
-        return t._replace(warps=max(1, t.elements // lean)) if p.masked else t
+        # Where more sums must cross the warps, those are fewer.
+        more_sums = p.masked or p.K > 1 and p.cost.heavy and plane > 16
+        return t._replace(warps=max(1, t.elements // lean)) if more_sums else t
     return looping_tile(p, device, rows, lanes)
 
 
@@ -83,8 +87,8 @@ def looping_tile(p: Problem, device: Device, rows: int, lanes: int) -> Tiling:
     tuning, warp, plane = device.tuning, per_warp(p, device), ceil_pow2(p.S)
     # Light kernels fit in few registers, and the compiler does not aim for that by itself.
     mixed = p.out_itemsize != p.itemsize
-    light = p.vector * p.itemsize == 16 and not (p.pooled or p.gated or mixed or p.cost.heavy)
-    light = light and not (p.extra or p.masked)
+    plain = p.vector > 1 and not (p.gated or mixed or p.cost.heavy or p.extra or p.masked)
+    light = plain and not p.pooled
     warps, stages = loop_over_sets(p, device, light)
     if light:  # or a wide group would leave a tile only a few positions
         warps = max(warps, fit(tuning.most_warps, lanes * min(plane, 4 * device.warp) // warp))
@@ -94,12 +98,17 @@ def looping_tile(p: Problem, device: Device, rows: int, lanes: int) -> Tiling:
     filled = p.K == lanes and stages == 1 and not p.cost.heavy
     if not p.pooled and (p.window if p.K == 1 else warps > 4 and (awkward or filled)):
         warp = min(warp, tuning.scalar_elements * device.warp)
+    if plain and p.pooled and warps == tuning.most_warps and lanes == 1 and not p.window:
+        # Such a program has a multiprocessor to itself, and so twice the registers.
+        warp *= 2 if exchange_bytes(p, Tiling(2, warps, warp)) <= device.shared_bytes else 1
     positions = fit(p.S, warps * warp // lanes)
     # In batch norm, one load for each thread along a plane, and the rest down the batch.
     along = 2 if p.window else p.vector  # a window's tiles are shorter, so that there are few kinds
     positions = min(positions, max(warps * device.warp * along, warps * warp // rows))
     rows = fit(rows, warps * warp // (lanes * positions))
     registers = tuning.light_registers if light and warps > 4 and lanes <= 64 else None
+    if light and warps == 4 and p.reads > 1 and lanes <= 16:
+        registers = 2 * tuning.light_registers  # offered more, the compiler starts loads sooner
     return Tiling(rows, lanes, positions, warps, stages, p.vector, registers)
 
 
@@ -132,7 +141,9 @@ def channels_last(p: Problem, device: Device) -> Tiling:
         # Each program writes a row of dgamma. With many samples in a tile, the rows are few.
         plane = ceil_pow2(p.S)
         t = Tiling(1, lanes, plane, fit(8, lanes * plane // 128), vector=p.vector)
-        return t._replace(N=fit(p.samples, t.warps * warp // t.elements))
+        t = t._replace(N=fit(p.samples, t.warps * warp // t.elements))
+        # Many padded groups side by side would leave one warp short of registers.
+        return t._replace(warps=2) if t.warps == 1 and 4 * p.K < lanes and lanes % p.K else t
     ragged = p.K > 2 and p.K % tuning.few_channels != 0
     if ragged and not (tiny or p.small) and p.S <= (128 if p.itemsize == 2 else 16):
         # Groups start anywhere, so loads are narrow. A wide, short tile keeps sums within threads.
@@ -145,7 +156,8 @@ def channels_last(p: Problem, device: Device) -> Tiling:
         warps, stages, warp = 4, 1, short
     elif p.S > 16 and p.vector >= tuning.few_channels:
         # Sums across warps are slow, so a tile gets no more warps than it takes to hold it.
-        warps = 1 if p.S <= 32 else 2 if p.S <= 64 else 4 if p.S <= 512 else 8
+        longest = 512 if lanes <= 64 else 256
+        warps = 1 if p.S <= 32 else 2 if p.S <= 64 else 4 if p.S <= longest else 8
         warps, stages, vector = 8 if few else warps, 1, tuning.few_channels
         warp = per_warp(p, device, lean=lanes * p.itemsize > tuning.row_bytes)
     elif p.S <= tuning.short_plane:
@@ -154,6 +166,9 @@ def channels_last(p: Problem, device: Device) -> Tiling:
         warps, stages, warp = 4, 5, short
     warps = max(warps, min(lanes * fit(p.S, 8 if p.K > 1 else 1) // warp, 8))
     t = Tiling(1, lanes, fit(p.S, warps * warp // lanes), warps, stages, vector)
+    if few:  # filling the tile would put the programs together again
+        t = t._replace(vector=min(vector, 2)) if p.itemsize == 2 else t
+        return t._replace(warps=fit(8, max(4, t.elements // (32 * device.warp))))
     return pack_sets(p, t, warps * warp)
 
 
