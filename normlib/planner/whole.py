@@ -71,7 +71,7 @@ def contiguous(p: Problem, device: Device) -> Tiling:
     padded = rows * lanes * plane
     most = 4 if p.window or p.K > 1 else tuning.most_warps if full else 8
     if padded <= most * lean:
-        fewest = 2 if p.pooled and p.sets >= 4 * device.sms else 4
+        fewest = 2 if p.pooled and p.sets >= 4 * device.sms else 4  # many programs fill the GPU
         t = Tiling(rows, lanes, plane, max(fewest, padded // lean), vector=p.vector)
         if p.pooled:
             return t
@@ -130,20 +130,11 @@ def loop_over_sets(p: Problem, device: Device, light: bool) -> tuple[int, int]:
 
 def channels_last(p: Problem, device: Device) -> Tiling:
     """Whole groups, enough of them side by side to read whole sectors at each position."""
-    tuning, warp = device.tuning, per_warp(p, device, lean=True)
+    tuning = device.tuning
     lanes = ceil_pow2(p.K) * fit(p.C // p.K, ceil_pow2(cdiv(tuning.row_bytes, p.K * p.itemsize)))
-    divisible = lanes * p.itemsize == tuning.row_bytes and p.K == ceil_pow2(p.K) < lanes
-    few = divisible and p.small and p.samples * cdiv(p.C, lanes) < device.sms and p.S > 128
-    if few:
-        lanes //= 2  # a small input gains more from twice the programs than from the second sector
     tiny = p.S <= tuning.tiny_plane
     if tiny and p.cost.parameter_gradients and not p.small:
-        # Each program writes a row of dgamma. With many samples in a tile, the rows are few.
-        plane = ceil_pow2(p.S)
-        t = Tiling(1, lanes, plane, fit(8, lanes * plane // 128), vector=p.vector)
-        t = t._replace(N=fit(p.samples, t.warps * warp // t.elements))
-        # Many padded groups side by side would leave one warp short of registers.
-        return t._replace(warps=2) if t.warps == 1 and 4 * p.K < lanes and lanes % p.K else t
+        return many_samples(p, device, lanes)
     ragged = p.K > 2 and p.K % tuning.few_channels != 0
     if ragged and not (tiny or p.small) and p.S <= (128 if p.itemsize == 2 else 16):
         # Groups start anywhere, so loads are narrow. A wide, short tile keeps sums within threads.
@@ -151,8 +142,29 @@ def channels_last(p: Problem, device: Device) -> Tiling:
         t = Tiling(1, lanes, positions, max(warps, fit(8, lanes // 256)), vector=p.vector)
         return pack_sets(p, t, 4 * device.warp * positions)._replace(N=1)
 
+    divisible = lanes * p.itemsize == tuning.row_bytes and p.K == ceil_pow2(p.K) < lanes
+    if divisible and p.small and p.samples * cdiv(p.C, lanes) < device.sms and p.S > 128:
+        # A small input gains more from twice the programs than from the second sector.
+        t = down_the_plane(p, device, lanes // 2, few=True)[0]
+        vector = min(t.vector, 2) if p.itemsize == 2 else t.vector
+        return t._replace(warps=fit(8, max(4, t.elements // (32 * device.warp))), vector=vector)
+    return pack_sets(p, *down_the_plane(p, device, lanes))
+
+
+def many_samples(p: Problem, device: Device, lanes: int) -> Tiling:
+    """Each program writes a row of dgamma. With many samples in a tile, the rows are few."""
+    plane = ceil_pow2(p.S)
+    t = Tiling(1, lanes, plane, fit(8, lanes * plane // 128), vector=p.vector)
+    t = t._replace(N=fit(p.samples, t.warps * per_warp(p, device, lean=True) // t.elements))
+    # Many padded groups side by side would leave one warp short of registers.
+    return t._replace(warps=2) if t.warps == 1 and 4 * p.K < lanes and lanes % p.K else t
+
+
+def down_the_plane(p: Problem, device: Device, lanes: int, few: bool = False) -> tuple[Tiling, int]:
+    """A channels-last tile of so many lanes, and the elements that its warps have room for."""
+    tuning, warp = device.tuning, per_warp(p, device, lean=True)
     vector, short = p.vector, min(warp, tuning.scalar_elements * device.warp)
-    if tiny:
+    if p.S <= tuning.tiny_plane:
         warps, stages, warp = 4, 1, short
     elif p.S > 16 and p.vector >= tuning.few_channels:
         # Sums across warps are slow, so a tile gets no more warps than it takes to hold it.
@@ -165,11 +177,7 @@ def channels_last(p: Problem, device: Device) -> Tiling:
     else:
         warps, stages, warp = 4, 5, short
     warps = max(warps, min(lanes * fit(p.S, 8 if p.K > 1 else 1) // warp, 8))
-    t = Tiling(1, lanes, fit(p.S, warps * warp // lanes), warps, stages, vector)
-    if few:  # filling the tile would put the programs together again
-        t = t._replace(vector=min(vector, 2)) if p.itemsize == 2 else t
-        return t._replace(warps=fit(8, max(4, t.elements // (32 * device.warp))))
-    return pack_sets(p, t, warps * warp)
+    return Tiling(1, lanes, fit(p.S, warps * warp // lanes), warps, stages, vector), warps * warp
 
 
 def pack_sets(p: Problem, t: Tiling, elements: int) -> Tiling:
