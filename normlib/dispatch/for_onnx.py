@@ -14,6 +14,9 @@ from normlib.torch_path.passes import activate
 
 
 def exporting() -> bool:
+    # Dynamo would answer no, after a walk over sys.modules that fails if it imports anything.
+    if torch.compiler.is_dynamo_compiling():
+        return False
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()  # it is slow to import
 
 
