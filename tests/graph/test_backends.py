@@ -245,3 +245,12 @@ def test_the_loss_curve_is_torchs(way, request):
         curves.append(torch.stack(losses))
     assert_close(*curves, rtol=1e-6, atol=0)
     assert curves[0][-10:].mean() < 0.5 * curves[0][:10].mean()
+
+
+def test_dynamo_does_not_look_at_the_imported_modules(in_torch_ops):
+    """It imports more as it traces, and would then fail in the middle of a walk over them."""
+    torch.compiler.reset()
+    found = torch._dynamo.explain(lambda x: normlib.functional.group_norm(x, 2))(randn(SHAPE))
+    names = [guard.name for guard in found.out_guards]
+    assert found.graph_count == 1 and names
+    assert not [name for name in names if ".sys" in name]
