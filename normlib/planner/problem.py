@@ -103,14 +103,15 @@ def describe(
     channels_last = (channels_last or S == 1) and C > 1
     if pooled and (channels_last or C == 1):
         N, S = 1, N * S
-    small = N * C * S * itemsize < device.tuning.small_bytes
+    size = N * C * S * itemsize
+    small = size < device.tuning.small_bytes
     widest = 16 // itemsize if aligned else 1
     vector = math.gcd(C if channels_last else S, widest)
     # Each width is another set of kernels, and S changes with every image size where C does not.
     # So planes get 16-byte loads, 8-byte loads if the input is large enough to gain, or none.
     # Batch norm gains sooner on the longer planes, which it would otherwise read through windows.
     least = device.tuning.small_bytes // (8 if pooled and S > 128 else 1)
-    if not channels_last and vector * itemsize < (16 if N * C * S * itemsize < least else 8):
+    if not channels_last and vector * itemsize < (16 if size < least else 8):
         vector = 1
     sizes = N, C, S, K, pooled, channels_last, itemsize, itemsize
     return Problem(COSTS[name], *sizes, small=small, vector=vector, widest_vector=widest)

@@ -57,7 +57,7 @@ def plan(p: Problem, device: Device) -> Plan:
         t = t._replace(registers=min(REGISTERS_IN_AN_SM // threads, MOST_REGISTERS))
     if load and lanes >= (most := tuning.most_warps * device.warp * tuning.row_elements[load]):
         t = t._replace(rereads=True)
-        if p.cost.heavy and lanes == most:  # measured: narrower loads spill less, up to here
+        if p.cost.heavy and lanes == most:  # measured: narrower loads are faster, up to here
             t = t._replace(vector=min(p.vector, tuning.few_channels))
     # As few programs as fill the GPU: each reads the weights, and writes a row of dgamma.
     for_a_group = max(1, device.sms * max(1, per_sm // warps) // (p.C // p.K))

@@ -99,8 +99,9 @@ def looping_tile(p: Problem, device: Device, rows: int, lanes: int) -> Tiling:
     if not p.pooled and (p.window if p.K == 1 else warps > 4 and (awkward or filled)):
         warp = min(warp, tuning.scalar_elements * device.warp)
     if plain and p.pooled and warps == tuning.most_warps and lanes == 1 and not p.window:
-        # Such a program has a multiprocessor to itself, and so twice the registers.
-        warp *= 2 if exchange_bytes(p, Tiling(2, warps, warp)) <= device.shared_bytes else 1
+        # Such a program has a multiprocessor to itself, and so registers for twice the tile.
+        doubled = Tiling(1, 1, 2 * warps * warp)
+        warp *= 2 if exchange_bytes(p, doubled) <= device.shared_bytes else 1
     positions = fit(p.S, warps * warp // lanes)
     # In batch norm, one load for each thread along a plane, and the rest down the batch.
     along = 2 if p.window else p.vector  # a window's tiles are shorter, so that there are few kinds
@@ -108,7 +109,7 @@ def looping_tile(p: Problem, device: Device, rows: int, lanes: int) -> Tiling:
     rows = fit(rows, warps * warp // (lanes * positions))
     registers = tuning.light_registers if light and warps > 4 and lanes <= 64 else None
     if light and warps == 4 and p.reads > 1 and lanes <= 16:
-        registers = 2 * tuning.light_registers  # offered more, the compiler starts loads sooner
+        registers = 2 * tuning.light_registers  # measured: faster than with no limit
     return Tiling(rows, lanes, positions, warps, stages, p.vector, registers)
 
 
