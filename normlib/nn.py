@@ -212,17 +212,11 @@ class _InstanceNorm(_Norm, InstanceNormBase):
 
     def _apply_instance_norm(self, input: Any, residual: Any = None, mask: Any = None) -> Tensor:
         # Torch's forward checks the rank, adds a batch axis if there is none, and calls this.
-        return functional.instance_norm(
-            input,
-            self.running_mean,
-            self.running_var,
-            self.weight,
-            self.bias,
-            self.training or not self.track_running_stats,
-            0.0 if self.momentum is None else self.momentum,
-            self.eps,
-            **self._options(residual=residual, mask=mask, process_group=self.process_group),
-        )
+        tensors = input, self.running_mean, self.running_var, self.weight, self.bias
+        use_input = self.training or not self.track_running_stats
+        momentum = 0.0 if self.momentum is None else self.momentum
+        options = self._options(residual=residual, mask=mask, process_group=self.process_group)
+        return functional.instance_norm(*tensors, use_input, momentum, self.eps, **options)
 
 
 class InstanceNorm1d(_InstanceNorm, torch.nn.InstanceNorm1d):

@@ -76,6 +76,16 @@ class Checked(NamedTuple):
         mean, var, _, batches = self.running or (None,) * 4
         return self.x, self.gamma, self.beta, mean, var, batches, self.residual, self.mask
 
+    def to_save(self, y: Tensor, stats: Tensor) -> "Saved":
+        """Where the output will do, it is kept in the residual's place: the next layer keeps it."""
+        (spec, _, slope, _), x, gamma, beta, _, residual, mask = self
+        output = None
+        if residual is None or spec.activation is None:
+            residual = None
+        elif spec.activation == "relu" or spec.activation == "leaky_relu" and slope >= 0:
+            residual, output = None, y
+        return Saved(y if spec.inplace else x, gamma, beta, stats, residual, output, mask)
+
 
 class Saved(NamedTuple):
     """What a forward keeps for its backward."""
@@ -88,18 +98,6 @@ class Saved(NamedTuple):
     residual: Tensor | None = None
     output: Tensor | None = None
     mask: Tensor | None = None
-
-
-def to_save(
-    call: Call, x: Tensor, gamma: Any, beta: Any, residual: Any, mask: Any, y: Tensor, stats: Tensor
-) -> Saved:
-    """Where the output will do, it is kept and the residual is not: the next layer keeps it too."""
-    spec, output = call.spec, None
-    if residual is None or spec.activation is None:
-        residual = None
-    elif spec.activation == "relu" or spec.activation == "leaky_relu" and call.negative_slope >= 0:
-        residual, output = None, y
-    return Saved(y if spec.inplace else x, gamma, beta, stats, residual, output, mask)
 
 
 def mask_shapes(x: Tensor) -> list[tuple[int, ...]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normlib import torch_path
 from normlib.activations import is_curved
-from normlib.core.call import Call, Checked, Gradients, Needs, Saved, to_save
+from normlib.core.call import Call, Checked, Gradients, Needs, Saved
 from normlib.core.torch_internals import direct_apply
 from normlib.dispatch import bare
 from normlib.dispatch import running as running_statistics
@@ -25,8 +25,8 @@ def forward_pass(
 ) -> tuple[Tensor, Tensor]:
     """The forward pass and the update of running statistics, with nothing recorded."""
     if not updates_apart:
-        return passes.forward(*checked)
-    y, stats = passes.forward(*checked._replace(running=None))
+        return passes.forward(checked)
+    y, stats = passes.forward(checked._replace(running=None))
     running_statistics.update(checked, stats)
     return y, stats
 
@@ -40,7 +40,7 @@ class Normalize(torch.autograd.Function):
         ctx.call, (y, stats) = checked.call, forward_pass(*how)
         if y is x:
             ctx.mark_dirty(x)
-        ctx.save_for_backward(*to_save(ctx.call, x, gamma, beta, residual, checked.mask, y, stats))
+        ctx.save_for_backward(*checked.to_save(y, stats))
         return y
 
     @staticmethod

@@ -48,16 +48,9 @@ _UPDATE = torch.ops.normlib.bare_update.default
 _BACKWARD = torch.ops.normlib.bare_backward.default
 
 
-def forward(
-    call: Call,
-    x: Tensor,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    running: Running | None,
-    residual: Tensor | None = None,
-    mask: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def forward(checked: Checked) -> tuple[Tensor, Tensor]:
     """The output is new even if the call is in place: whoever compiles plans the memory."""
+    call, x, gamma, beta, running, residual, mask = checked
     settings = encode(call.spec._replace(inplace=False)), call.eps, call.negative_slope
     if running and not call.spec.frozen:
         return _UPDATE(x, gamma, beta, *running, residual, mask, *settings)
@@ -87,13 +80,12 @@ def run_forward(x: Tensor, gamma: Any, beta: Any, *others: Any) -> tuple[Tensor,
     *buffers, residual, mask, spec, eps, slope = others
     call = Call(decode(spec), eps, slope)
     running = None if buffers[0] is None else Running(*buffers)
-    given = call, x, gamma, beta, running, residual, mask
+    checked = Checked(call, x, gamma, beta, running, residual, mask)
     if not why_no_kernels(call.spec, x):
-        return kernels().forward(*given)
+        return kernels().forward(checked)
     with torch.no_grad():
-        y, stats = torch_path.forward(*given)
-        if not call.spec.frozen:
-            running_statistics.update(Checked(*given), stats)
+        y, stats = torch_path.forward(checked)
+        running_statistics.update(checked, stats)
     return like(x, y), stats
 
 

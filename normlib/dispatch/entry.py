@@ -128,14 +128,13 @@ def run(decision: Decision, checked: Checked) -> Tensor:
 def run_watched(route: str, checked: Checked) -> Tensor:
     call, x = checked.call, checked.x
     if route == OPERATORS:
-        y, stats = operators.call_forward(*checked[:5])
+        y, stats = operators.call_forward(checked)
     elif call.spec.inplace:
         apart = call._replace(spec=call.spec._replace(inplace=False))
-        y, stats = torch_path.forward(apart, x.clone(), *checked[2:])
+        y, stats = torch_path.forward(checked._replace(call=apart, x=x.clone()))
     else:
-        y, stats = torch_path.forward(*checked)
-    if not call.spec.frozen:
-        running_statistics.update(checked, stats)
+        y, stats = torch_path.forward(checked)
+    running_statistics.update(checked, stats)
     return x.copy_(y) if call.spec.inplace else y  # whoever is watching plans the memory
 
 

@@ -23,9 +23,8 @@ def exporting() -> bool:
 def normalize(a: Arguments, checked: Checked) -> Tensor:
     call, _, gamma, beta, *_ = checked
     if a.mask is not None:  # torch's norms take none
-        y, stats = torch_path.forward(*checked)
-        if not call.spec.frozen:
-            running.update(checked, stats)
+        y, stats = torch_path.forward(checked)
+        running.update(checked, stats)
         return y
     x, per_sample = a.input, any(p is not None and p.dim() == 2 for p in (gamma, beta))
     z = in_torch(a._replace(weight=None, bias=None) if per_sample else a)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from normlib import torch_path
-from normlib.core.call import Call, Running, Saved, Spec
+from normlib.core.call import Call, Checked, Saved, Spec
 from normlib.core.torch_internals import in_forward_mode, is_batched, transforming
 from normlib.dispatch import bare
 from normlib.dispatch.autograd import NO_SECOND_DERIVATIVE
@@ -73,10 +73,9 @@ def _differentiate(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]
 forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def call_forward(
-    call: Call, x: Tensor, gamma: Tensor | None, beta: Tensor | None, running: Running | None
-) -> tuple[Tensor, Tensor]:
-    """The operator, with the arguments of `torch_path.forward`."""
+def call_forward(checked: Checked) -> tuple[Tensor, Tensor]:
+    """The operator, with the interface of `torch_path.forward`."""
+    call, x, gamma, beta, running, *_ = checked
     spec, (mean, var) = call.spec, running[:2] if running and call.spec.frozen else (None, None)
     options = spec.activation, call.negative_slope, spec.out_dtype, spec.inplace
     return forward(x, gamma, beta, mean, var, spec.group_width, spec.pooled, call.eps, *options)

@@ -32,7 +32,8 @@ def kernel_can_update(call: Call, running: Running) -> bool:
 
 def update(checked: Checked, stats: Tensor) -> None:
     (spec, _, _, peers), x, running = checked.call, checked.x, checked.running
-    if running is None or x.numel() == 0 and (peers is None or stats.numel() == 0):
+    empty = x.numel() == 0 and (peers is None or stats.numel() == 0)
+    if running is None or spec.frozen or empty:
         return
     sets = Sets(spec, x)
     mean, var = stats[:2].reshape(2, sets.samples, sets.C)

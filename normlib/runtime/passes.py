@@ -10,18 +10,7 @@ from torch import Tensor
 from normlib import planner
 from normlib.activations import is_curved
 from normlib.core import layout, memo
-from normlib.core.call import (
-    Call,
-    Checked,
-    Gradients,
-    Needs,
-    Running,
-    Saved,
-    Spec,
-    count_sets,
-    mask_shapes,
-    to_save,
-)
+from normlib.core.call import Call, Checked, Gradients, Needs, Saved, Spec, count_sets, mask_shapes
 from normlib.core.torch_internals import current_device
 from normlib.kernels.arguments import LARGE, WIDELY_READ, Pass, Pointers
 from normlib.kernels.backward import BACKWARD
@@ -33,23 +22,14 @@ from normlib.runtime.prepared import Chooser, Prepared
 
 _prepared = memo.Memo[Prepared]()
 _choose: Chooser = planner.choose
-_NO_RUNNING: Any = None, None, 0.0, None
 
 
-def forward(
-    call: Call,
-    x: Tensor,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    running: Running | None,
-    residual: Tensor | None = None,
-    mask: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def forward(checked: Checked) -> tuple[Tensor, Tensor]:
     """Unlike the torch path, this updates the running statistics that it is given."""
-    mean, var, momentum, batches = running or _NO_RUNNING
+    call, x, running = checked.call, checked.x, checked.running
     source = layout.dense(x).resolve_neg() if call.spec.inplace else x
     exchange = call.peers.merge_moments_ if call.peers else None
-    inputs = source, gamma, beta, mean, var, batches, residual, mask
+    inputs, momentum = (source, *checked.tensors[1:]), running.momentum if running else 0.0
     y, stats = run(forward_of(call.spec), call, inputs, (True, True), momentum, exchange)
     if call.spec.inplace:
         y = x if source is x else x.copy_(source)
@@ -127,12 +107,11 @@ def readable(call: Call, given: Pointers) -> Pointers:
 
 def preview(checked: Checked, device: planner.Device | None = None) -> dict[str, Prepared]:
     """What `run` would prepare for each pass, if every gradient were wanted. Nothing is run."""
-    call, x, gamma, beta, running, residual, mask = checked
-    spec, (mean, var, _, batches) = call.spec, running or _NO_RUNNING
+    call, spec, x = checked.call, checked.call.spec, checked.x
     channels_last, device = layout.is_channels_last(x), device or device_of(x.get_device())
+    large = (x, channels_last), (checked.residual, channels_last), (checked.mask, False)
     aligned = all(  # a copy would be aligned
-        t is None or not layout.has_layout(t, last) or t.data_ptr() % 16 == 0
-        for t, last in ((x, channels_last), (residual, channels_last), (mask, False))
+        t is None or not layout.has_layout(t, last) or t.data_ptr() % 16 == 0 for t, last in large
     )
     x = layout.dense(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
 
@@ -142,10 +121,10 @@ def preview(checked: Checked, device: planner.Device | None = None) -> dict[str,
         return prepared, [how and x.new_empty(how[0], dtype=how[2]) for how in prepared.outputs]
 
     # What arrives in a later pass is like a result of an earlier one.
-    inputs = x, gamma, beta, mean, var, batches, residual, mask
-    first, (y, stats) = prepare(forward_of(spec), inputs, (True, True))
+    checked = checked._replace(x=x)
+    first, (y, stats) = prepare(forward_of(spec), checked.tensors, (True, True))
     y = x if spec.inplace else y
-    saved = (*to_save(call, x, gamma, beta, residual, mask, y, stats), y)
+    saved = (*checked.to_save(y, stats), y)
     second, gradients = prepare(BACKWARD, saved, (True, True, True, spec.writes_dz))
     needs = True, True, True, is_curved(spec.activation)
     third, _ = prepare(DOUBLE_BACKWARD, (*saved, *gradients), needs)

@@ -61,11 +61,8 @@ class Prepared:
         choose: Chooser,
     ) -> None:
         spec, x = call.spec, given.x
-        possible, self.gpu, self.real = (
-            results(steps, spec, given),
-            x.get_device(),
-            compute_dtype(x),
-        )
+        self.gpu, self.real = x.get_device(), compute_dtype(x)
+        possible = results(steps, spec, given)
         wanted = zip(steps.outputs, needs, strict=True)
         outputs = {name: possible[name] for name, need in wanted if need and name in possible}
         dtypes = {name: t.dtype for name, t in given._asdict().items() if t is not None}

@@ -13,22 +13,15 @@ from torch import Tensor
 from normlib import formulas
 from normlib.activations import ACTIVATIONS
 from normlib.core import layout
-from normlib.core.call import Call, Gradients, Needs, Running, Saved
+from normlib.core.call import Call, Checked, Gradients, Needs, Saved
 from normlib.core.geometry import EMPTY_VARIANCE
 from normlib.core.torch_internals import in_plain_memory, watched
 from normlib.torch_path.sets import Sets
 
 
-def forward(
-    call: Call,
-    x: Tensor,
-    gamma: Tensor | None,
-    beta: Tensor | None,
-    running: Running | None,
-    residual: Tensor | None = None,
-    mask: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+def forward(checked: Checked) -> tuple[Tensor, Tensor]:
     """The output and ``stats``. Running statistics are read if frozen, and never written."""
+    call, x, gamma, beta, running, residual, mask = checked
     spec, sets = call.spec, Sets(call.spec, x, mask)
     flat, buffer = sets.flat(x), None
     reuse = unrecorded(x, gamma, beta, residual, mask)
