@@ -19,7 +19,9 @@ COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def is_notebook(path: Path) -> bool:
-    return any(cell.cell_type == "code" for cell in jupytext.read(path).cells)
+    """In a page with no kernel, jupytext would take the examples for cells."""
+    notebook = jupytext.read(path)
+    return "kernelspec" in notebook.metadata and any(c.cell_type == "code" for c in notebook.cells)
 
 
 def execute(path: Path, save: Path | None, timeout: int) -> tuple[float, str | None]:
