@@ -10,11 +10,13 @@ from typing import TypeVar
 
 import torch
 
-REPEATS = 15
+REPEATS, ATTEMPTS = 15, 4
 METHOD = (
     f"Each pass is captured in a CUDA graph and replayed {REPEATS} times between CUDA events; the "
     "median is kept. Before each replay the L2 cache is emptied by reading a buffer five times "
-    "its size. The floor is the best of several streaming kernels that move the same tensors."
+    "its size. If the median is over a tenth and a microsecond above the least time, the replays "
+    f"are repeated, up to {ATTEMPTS} times in all, and the least median is kept. The floor is the "
+    "best of several streaming kernels that move the same tensors."
 )
 RESOLUTION = 0.01  # rounds end early once every ratio of times is known this well
 ROUNDS_METHOD = (
@@ -47,6 +49,19 @@ def gpu_us(run: Callable[[], object], repeats: int = REPEATS, flush: bool = True
     """The median time on the GPU, in microseconds, without Python or launch costs."""
     graph = torch.cuda.CUDAGraph()
     events = [[torch.cuda.Event(enable_timing=True) for _ in "se"] for _ in range(repeats)]
+
+    def replays() -> list[float]:
+        for _ in range(repeats * flush):  # a head start, or a busy host's delays would be timed
+            flush_l2()
+        for start, end in events:
+            if flush:
+                flush_l2()
+            start.record()
+            graph.replay()
+            end.record()
+        torch.cuda.synchronize()
+        return [1e3 * start.elapsed_time(end) for start, end in events]
+
     torch.cuda.synchronize()
     with torch.cuda.stream(stream()):
         run()
@@ -56,16 +71,18 @@ def gpu_us(run: Callable[[], object], repeats: int = REPEATS, flush: bool = True
         finally:
             graph.capture_end()
         graph.replay()
-        for _ in range(repeats * flush):  # a head start, or a busy host's delays would be timed
-            flush_l2()
-        for start, end in events:
-            if flush:
-                flush_l2()
-            start.record()
-            graph.replay()
-            end.record()
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in events)
+        return undisturbed_median(replays)
+
+
+def undisturbed_median(measure: Callable[[], list[float]]) -> float:
+    """A median far above the least time means that most were disturbed, so measure again."""
+    medians = []
+    for _ in range(ATTEMPTS):
+        times = measure()
+        medians.append(statistics.median(times))
+        if medians[-1] <= 1.1 * min(times) + 1:  # a short kernel's times scatter by a microsecond
+            break
+    return min(medians)
 
 
 def synchronize() -> None:

@@ -320,3 +320,17 @@ def test_a_resumed_run_keeps_each_case_and_times_only_what_is_missing(
     assert run(*flags, "double") == 0
     assert asked[4:] == [("style", "double"), ("critic", "forward", "double"), ("points", "double")]
     assert len(results.load(tmp_path / "workloads.json").rows) == 6
+
+
+@pytest.mark.parametrize(
+    ("rounds", "median"),
+    [
+        ([[10, 10.5, 90]], 10.5),
+        ([[10, 117, 120], [10, 11, 11]], 11),
+        ([[10, 40, 40], [10, 20, 20], [10, 30, 30], [10, 50, 50]], 20),
+    ],
+)
+def test_only_disturbed_replays_are_timed_again(rounds, median):
+    left = list(rounds)
+    assert timing.undisturbed_median(lambda: left.pop(0)) == median
+    assert not left
