@@ -18,7 +18,8 @@ def refusal(p: Problem, device: Device) -> str | None:
         short = p.S <= tuning.longest_plane // (1 if p.K == ceil_pow2(p.K) else 4)
         return None if little or p.S <= 16 or short and 2 * programs >= device.sms else too_large
 
-    if p.vector == 1 and p.K > tuning.widest_scalar_group and p.S > 64 and not p.small:
+    narrow = p.vector * p.itemsize < 16 and (p.vector == 1 or p.S <= tuning.short_plane)
+    if narrow and p.K > tuning.widest_scalar_group and p.S > 16 and not p.small:
         return "a tile of a whole group would read only a few elements of each channel"
     set_bytes, largest = p.bytes // p.sets, tuning.cached_set_bytes[p.reads - 1]
     cached = p.bytes < device.l2_bytes
