@@ -18,8 +18,7 @@ def refusal(p: Problem, device: Device) -> str | None:
         short = p.S <= tuning.longest_plane // (1 if p.K == ceil_pow2(p.K) else 4)
         return None if little or p.S <= 16 or short and 2 * programs >= device.sms else too_large
 
-    narrow = p.vector * p.itemsize < 16 and (p.vector == 1 or p.S <= tuning.short_plane)
-    if narrow and p.K > tuning.widest_scalar_group and p.S > 16 and not p.small:
+    if reads_slivers(p, device):
         return "a tile of a whole group would read only a few elements of each channel"
     set_bytes, largest = p.bytes // p.sets, tuning.cached_set_bytes[p.reads - 1]
     cached = p.bytes < device.l2_bytes
@@ -30,6 +29,15 @@ def refusal(p: Problem, device: Device) -> str | None:
         largest = tuning.largest_set_bytes
     fills_the_gpu = set_bytes <= largest and 3 * p.sets >= device.sms
     return None if set_bytes <= tuning.little_set_bytes or fills_the_gpu else too_large
+
+
+def reads_slivers(p: Problem, device: Device) -> bool:
+    """Whether a wide group leaves a tile so few positions that a second read would be quicker."""
+    tuning = device.tuning
+    narrow = p.vector == 1 or p.vector * p.itemsize < 16 and p.S <= tuning.short_plane
+    if p.small or not narrow or p.K <= tuning.widest_scalar_group or p.S <= 16:
+        return False
+    return count_tiles(p, contiguous(p, device)) > 8  # with fewer, the forward loses by it
 
 
 def plan(p: Problem, device: Device) -> Plan:

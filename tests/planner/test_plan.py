@@ -180,3 +180,13 @@ def test_values_that_change_in_training_need_no_new_kernel():
         for c in (case, replace(case, eps=1e-3, negative_slope=0.3))
     )
     assert first == second
+
+
+@pytest.mark.parametrize("name", ["forward", "backward", "double_backward"])
+@pytest.mark.parametrize(
+    ("shape", "shared"),
+    [((128, 384, 14, 14), True), ((128, 768, 7, 7), True), ((256, 512, 6, 6), False)],
+)
+def test_a_wide_group_is_shared_if_its_tile_would_hold_few_positions(name, shape, shared):
+    plan = planner.choose(planner.describe(name, shape, shape[1], False, False, 2), H100)
+    assert (plan.schedule != "whole") == shared
