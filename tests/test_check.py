@@ -68,6 +68,21 @@ def test_a_wrong_call_is_printed_as_a_command(spoil, fault, monkeypatch, capsys)
     assert summary == "1 of 2 calls were wrong."
 
 
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_a_full_gpu_is_neither_a_wrong_call_nor_a_pass(wrong, monkeypatch, capsys):
+    def full(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    right = functional.group_norm
+    monkeypatch.setattr(functional, "batch_norm", full)
+    monkeypatch.setattr(functional, "group_norm", lambda *a, **k: right(*a, **k) + wrong)
+    assert status(TRIALS[:3]) == (1 if wrong else 2)
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        f"{wrong} of 1 calls were wrong.",
+        "2 more ran out of GPU memory, and could not be checked.",
+    ]
+
+
 @pytest.mark.parametrize("trial", TRIALS + WITH_OPTIONS, ids=str)
 def test_the_kernels_compiled_ahead_are_those_that_run(trial, monkeypatch):
     ahead, ran, run = kernels_of(trial, passes.device_of(0)), [], passes.Prepared.run

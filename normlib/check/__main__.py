@@ -58,6 +58,8 @@ def prepare(pool: Executor, part: int, parts: int) -> tuple[Iterator[Trial], int
 def fault_of(trial: Trial, device: str) -> str | None:
     try:
         errors = trial.errors(device)
+    except torch.OutOfMemoryError:
+        raise  # that says nothing of the kernels
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
     return ", ".join(f"{name} is off by {error:.2g}" for name, error in errors.items()) or None
@@ -65,11 +67,15 @@ def fault_of(trial: Trial, device: str) -> str | None:
 
 def run(trials: Iterator[Trial], count: int, deadline: float, device: str = "cuda") -> int:
     """Print a line for each wrong call, and return the exit status."""
-    done = wrong = 0
+    done = wrong = too_large = 0
     start = time.monotonic()
     with tqdm(total=100, bar_format="{l_bar}{bar}| {elapsed}{postfix}", mininterval=1) as bar:
         for done, trial in enumerate(trials, 1):
-            if fault := fault_of(trial, device):
+            try:
+                fault = fault_of(trial, device)
+            except torch.OutOfMemoryError:
+                fault, too_large = None, too_large + 1
+            if fault:
                 wrong += 1
                 code = f"from normlib.check.trial import Trial; print({trial}.errors())"
                 bar.write(f'python -c "{code}"  # {fault}')
@@ -81,8 +87,10 @@ def run(trials: Iterator[Trial], count: int, deadline: float, device: str = "cud
             bar.update(100 * share - bar.n)
         bar.update(100 - bar.n)
     rest = "" if done == count else f" --full runs all {count}."
-    print(f"{wrong} of {done} calls were wrong.{rest}")
-    return int(wrong > 0)
+    print(f"{wrong} of {done - too_large} calls were wrong.{rest}")
+    if too_large:
+        print(f"{too_large} more ran out of GPU memory, and could not be checked.")
+    return 1 if wrong else 2 if too_large else 0
 
 
 def main() -> int:
