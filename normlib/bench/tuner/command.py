@@ -116,7 +116,7 @@ def write_record(record: Tuning, present: Tuning, path: Path) -> None:
     ]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     if record == present:
-        print(f"No other constants did better on the tuning half. {path} has the present ones.")
+        print(f"No constant has moved. {path} has the present ones.")
         return
     for name, old, new in zip(record._fields, present, record, strict=True):
         if old != new:
