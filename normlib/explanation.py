@@ -145,7 +145,7 @@ def _explain_forward(model: torch.nn.Module, args: Any, kwargs: Any) -> Explanat
             f"The model has {modules} norm modules. Those not listed did not run, or ran where "
             "torch.compile makes no graph."
         )
-    lines.append(f"{taken} of {len(calls)} norm calls use normlib, with {fused} operations fused")
+    lines.append(f"{taken} of {len(calls)} norm calls use normlib. Operations fused: {fused}")
     return Explanation("\n".join(lines), calls=tuple(calls))
 
 

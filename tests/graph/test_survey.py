@@ -26,7 +26,7 @@ def test_each_call_is_listed():
     assert explanation.calls[1].reason == "dropout, because it drops values"
     lines = str(explanation).splitlines()
     assert lines[1] == "    Triton kernels; forward: whole, backward: whole"
-    assert lines[-1] == "2 of 3 norm calls use normlib, with 1 operations fused"
+    assert lines[-1] == "2 of 3 norm calls use normlib. Operations fused: 1"
 
 
 def test_the_rule_for_inductor_is_stated():
