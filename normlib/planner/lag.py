@@ -39,8 +39,10 @@ def plan(p: Problem, device: Device) -> Plan:
 
 def launches(plan: Plan) -> tuple[list[Launch], Scratch]:
     p, num = plan.view, numbers(plan, plan.tile, 1)
+    if num.slab_combines > (jobs := num.slab_blocks * num.parts):
+        raise ValueError(f"lag would deadlock: {num.slab_combines} combines for {jobs} jobs")
     # No less than a slab's jobs and combines, or `lag_kernel` could deadlock.
-    lag = num.slab_blocks * num.parts + num.slab_combines + min(plan.margin, num.jobs)
+    lag = jobs + num.slab_combines + min(plan.margin, num.jobs)
     counters = (1 + 2 * p.samples * num.slabs) * COUNTER_STRIDE
     adding, rows = add_rows(p, num)
     return [

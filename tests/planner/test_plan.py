@@ -11,7 +11,7 @@ from oracle import LAYOUTS, Case
 from plans import chooser, main_launch, prepared_for, random_case
 
 from normlib import planner, runtime
-from normlib.core.geometry import COUNTER_STRIDE, ROW_BLOCK, ceil_pow2
+from normlib.core.geometry import COUNTER_STRIDE, ROW_BLOCK, Tiling, ceil_pow2
 from normlib.planner import H100, Device
 from normlib.runtime.compiler import INTERPRETER
 
@@ -108,6 +108,13 @@ def test_a_lagged_program_waits_only_for_earlier_tickets():
             assert plan.view.folded != "rows", case
             assert num.slab_combines * columns(plan.view, combine) == num.slab_blocks * t.C, case
     assert {plan.view.folded for _, plan in lagged} == {None, "rows", "planes"}
+
+
+def test_a_lag_plan_that_would_deadlock_is_refused():
+    problem = planner.describe("forward", (1, 4, 5), 1, False, False, 4)
+    plan = planner.Plan("lag", problem, Tiling(1, 2, 8), combine=Tiling(1, 1, 2))
+    with pytest.raises(ValueError, match="deadlock: 2 combines for 1 jobs"):
+        planner.lay_out(plan, H100)
 
 
 def test_the_chosen_plan_fits_its_integers():
