@@ -5,9 +5,11 @@ answer by experiment or from a definition, so that reading it gives little away.
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy as sp
 import torch
@@ -76,9 +78,43 @@ def same_tensor(got: Any, want: torch.Tensor) -> None:
     require(off <= 1e-6, f"It is off by {100 * off:{'.0f' if off > 0.1 else '.2g'}}%")
 
 
+def between(answer: float, least: float, most: float) -> None:
+    require(math.isfinite(answer), "Give a finite number")
+    require(answer >= least, "That is too small")
+    require(answer <= most, "That is too large")
+
+
 def near(estimate: float, measured: float, factor: float) -> None:
     """An estimate is right if it is within a factor of the measurement."""
-    require(math.isfinite(estimate), "Give a finite number")
-    require(estimate >= measured / factor, "That is too small")
-    require(estimate <= measured * factor, "That is too large")
+    between(estimate, measured / factor, measured * factor)
     print(f"measured {measured:.2g}")
+
+
+class Launch(NamedTuple):
+    grid: Any
+    addresses: set[int]  # of its tensors
+    constants: list[Any]  # its constexpr arguments
+
+
+def launches(run: Callable[[], object]) -> list[Launch]:
+    """Each ``kernel[grid](...)`` that ``run`` makes, for an exercise that asks how, not what."""
+    from triton.language import constexpr
+    from triton.runtime.jit import KernelInterface
+
+    seen, with_grid = [], KernelInterface.__getitem__
+
+    def launch(kernel: Any, grid: Any, *args: Any, **named: Any) -> Any:
+        parameters = inspect.signature(kernel.fn).parameters
+        given = dict(zip(parameters, args, strict=False)) | named
+        addresses = {t.data_ptr() for t in given.values() if torch.is_tensor(t)}
+        constants = [given.get(p.name) for p in parameters.values() if p.annotation is constexpr]
+        seen.append(Launch(grid, addresses, constants))
+        return with_grid(kernel, grid)(*args, **named)
+
+    def watched(kernel: Any, grid: Any) -> Callable[..., Any]:
+        return functools.partial(launch, kernel, grid)
+
+    with mock.patch.object(KernelInterface, "__getitem__", watched):
+        run()
+    require(bool(seen), "No Triton kernel is launched")
+    return seen

@@ -26,6 +26,7 @@ MISTAKES = {
             ("c * stride_c + s * stride_s", "c * S + s"),
             ("tl.where(mask, x - tl.sum(x) / (K * S), 0.0)", "x - tl.sum(x) / (K * S)"),
             ("    return y", "    return y * torch.nan"),
+            ("grade_strides(strided)", "grade_strides(torch_ops)"),
         ],
     },
     "large-groups": {
@@ -35,6 +36,7 @@ MISTAKES = {
             ("tl.sum(first) / tl.minimum(M, BLOCK)", "0.0"),
             ("K + i // S", "K + i % K"),
             ("- pivot, 0.0)", "- pivot, -pivot)"),
+            ("grade_flat(flat)", "grade_flat(loop)"),
         ],
     },
     "filling-the-gpu": {
@@ -43,6 +45,7 @@ MISTAKES = {
         "grade_batch_norm": [
             ("(n < N) & (tile < tiles)", "(n < 1) & (tile < tiles)"),
             ("(n < N) & (tile < tiles)", "(n < N) & (tile < 1)"),
+            ("(n < N) & (tile < tiles)", "(n < N) & (rows * tiles + tile < N * C * tiles)"),
         ],
     },
     "ladder-to-engine": {
@@ -52,7 +55,33 @@ MISTAKES = {
             ("tl.where(tile.mask, ", "tl.where(True, "),
             ("part < num.parts", "part >= 0"),
             ("max_tiles, max_parts", "max_tiles, add_parts"),
+            ("range(0, num.parts, cfg.combine.S)", "range(1)"),
         ],
+    },
+    "channels-last": {
+        "grade_channels": [("512", "256"), ("512", "1024")],
+        "grade_partials": [("4 / R", "2 / R")],
+        "grade_batch": [
+            ("x=x, dy=dy", "x=x.clone(), dy=dy"),
+            ("dx.movedim(1, -1).view(N, H, W, C).movedim(-1, 1)", "dx"),
+        ],
+    },
+    "double-backward-kernel": {
+        "grade_no_u": [("ddgamma * r", "gamma * r")],
+        "grade_split": [
+            ("triton.cdiv(S, length)", "S // length"),
+            ("grade_split(split)", "grade_split(lambda t, length: five_sums(t))"),
+        ],
+        "grade_curved": [("6 + 3 + 3", "6 + 3"), ("6 + 3 + 3", "6 + 6 + 3")],
+    },
+    "into-pytorch": {
+        "grade_loud": [("torch.is_grad_enabled()", "dy.requires_grad")],
+        "grade_every_order": [
+            ("statistics(x)", "ctx.saved_tensors[1:]"),
+            ("Early.apply", "textbook"),
+            ("Early.apply", "two_functions(recomputing)"),
+        ],
+        "grade_detector": [("gradgradcheck(gradient", "gradgradcheck(norm")],
     },
 }
 
@@ -70,7 +99,7 @@ class Chapter:
                 self.solutions[re.search(r"(grade_\w+)\(", cell.source)[1]] = cell.source
                 continue
             tree = ast.parse(cell.source)
-            kept = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.Assign
+            kept = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign
             tree.body = [statement for statement in tree.body if isinstance(statement, kept)]
             self.run(ast.unparse(tree), self.names)
 
@@ -91,8 +120,16 @@ def test_each_grader_refuses_mistakes(name, tmp_path, capsys):
         assert graders == list(chapter.solutions) == list(MISTAKES[name])
         for grader, solution in chapter.solutions.items():
             chapter.answer(solution)
-            assert capsys.readouterr().out.endswith("correct\n")
+            assert "correct" in capsys.readouterr().out.splitlines()
             for right, wrong in MISTAKES[name][grader]:
                 assert solution.count(right) == 1
                 with pytest.raises(WrongAnswer, match="Hint"):
                     chapter.answer(solution.replace(right, wrong))
+
+
+def test_the_small_plans_take_a_plane_of_one_tile(tmp_path, capsys):
+    with mock.patch.dict(os.environ), mock.patch.dict(COSTS):
+        Chapter("ladder-to-engine", tmp_path).answer(
+            'gpu.check(engine(ours, "lag"), "forward", replace(instance, shape=(1, 4, 5)))'
+        )
+    assert "tested  forward" in capsys.readouterr().out

@@ -33,4 +33,4 @@ def sectors(aligned: int, shifted: int, one_channel: int) -> None:
 def warps_needed(warps: float) -> None:
     read_each_turn = 125 * warps * 32 * 16
     speed = 2 * read_each_turn / 400e-9
-    require(math.isclose(speed, 8e12, rel_tol=0.01), f"The law gives {speed / 1e12:.2g} TB/s")
+    require(math.isclose(speed, 8e12, rel_tol=0.01), f"The law gives {speed / 1e12:.3g} TB/s")
