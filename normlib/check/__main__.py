@@ -56,12 +56,7 @@ def prepare(pool: Executor, part: int, parts: int) -> tuple[Iterator[Trial], int
 
 
 def fault_of(trial: Trial, device: str) -> str | None:
-    try:
-        errors = trial.errors(device)
-    except torch.OutOfMemoryError:
-        raise  # that says nothing of the kernels
-    except Exception as error:
-        return f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
+    errors = trial.errors(device)
     return ", ".join(f"{name} is off by {error:.2g}" for name, error in errors.items()) or None
 
 
@@ -73,8 +68,10 @@ def run(trials: Iterator[Trial], count: int, deadline: float, device: str = "cud
         for done, trial in enumerate(trials, 1):
             try:
                 fault = fault_of(trial, device)
-            except torch.OutOfMemoryError:
+            except torch.OutOfMemoryError:  # that says nothing of the kernels
                 fault, too_large = None, too_large + 1
+            except Exception as error:
+                fault = f"{type(error).__name__}: {' '.join(str(error).split())[-200:]}"
             if fault:
                 wrong += 1
                 code = f"from normlib.check.trial import Trial; print({trial}.errors())"

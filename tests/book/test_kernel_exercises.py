@@ -96,7 +96,8 @@ class Chapter:
             if cell.cell_type != "code" or re.search(r"\.(show|table)\(", cell.source):
                 continue
             if "hide-cell" in cell.metadata.get("tags", []):
-                self.solutions[re.search(r"(grade_\w+)\(", cell.source)[1]] = cell.source
+                call = re.search(r"(grade_\w+)\(.*", cell.source)  # a timing may follow it
+                self.solutions[call[1]] = cell.source[: call.end()]
                 continue
             tree = ast.parse(cell.source)
             kept = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef | ast.Assign
@@ -120,7 +121,7 @@ def test_each_grader_refuses_mistakes(name, tmp_path, capsys):
         assert graders == list(chapter.solutions) == list(MISTAKES[name])
         for grader, solution in chapter.solutions.items():
             chapter.answer(solution)
-            assert "correct" in capsys.readouterr().out.splitlines()
+            assert capsys.readouterr().out.endswith("correct\n")
             for right, wrong in MISTAKES[name][grader]:
                 assert solution.count(right) == 1
                 with pytest.raises(WrongAnswer, match="Hint"):
