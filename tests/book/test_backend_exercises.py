@@ -45,8 +45,9 @@ def test_the_solution_passes(grader, capsys):
         ("with_residual", "calls(node, F.conv2d)", "False", "does not fuse"),
         ("with_residual", "calls(node, F.conv2d)", "True", "overwriting the norm's input"),
         ("with_residual", "calls(node, F.conv2d)", "norm.args[0] not in node.args", "a view"),
-        ("with_residual", " or value is norm", "", "adds a number"),
-        ("with_residual", "return value.meta", "return True or value.meta", "adds a number"),
+        ("with_residual", "not isinstance(value, torch.fx.Node) or ", "", "adds a number"),
+        ("with_residual", " or value is norm", "", "to itself"),
+        ("with_residual", "return value.meta", "return True or value.meta", "a smaller tensor"),
     ],
 )
 def test_a_solution_without_one_safeguard_fails(grader, right, wrong, complaint):

@@ -71,10 +71,21 @@ def added_too_late(x: Tensor, weight: Tensor, skip: Tensor) -> tuple[Tensor, ...
     return (F.silu(F.group_norm(x, 2, weight)) + skip,)
 
 
-def no_residual(x: Tensor, weight: Tensor, skip: Tensor) -> tuple[Tensor, ...]:
-    """a model that adds a number, a smaller tensor, and the norm's own output"""
-    row, y = weight[:3], F.group_norm(x, 1)
-    return F.silu(y + y), F.silu(F.group_norm(x, 2) + 1), F.silu(F.group_norm(x, 4) + row)
+def number_added(x: Tensor, weight: Tensor, skip: Tensor) -> tuple[Tensor, ...]:
+    """a model that adds a number, which is not a node"""
+    return (F.silu(F.group_norm(x, 2) + 1),)
+
+
+def row_added(x: Tensor, weight: Tensor, skip: Tensor) -> tuple[Tensor, ...]:
+    """a model that adds a smaller tensor, which cannot be a residual"""
+    row = weight[:3]
+    return (F.silu(F.group_norm(x, 2) + row),)
+
+
+def itself_added(x: Tensor, weight: Tensor, skip: Tensor) -> tuple[Tensor, ...]:
+    """a model that adds the norm's output to itself"""
+    y = F.group_norm(x, 2)
+    return (F.silu(y + y),)
 
 
 def norm_read_again(x: Tensor, weight: Tensor, skip: Tensor) -> tuple[Tensor, ...]:
@@ -155,7 +166,9 @@ def norm_and_silu(backend: Backend) -> None:
     check(backend, [plain, twice], [other_calls, second_reader, output_written, input_written])
 
 
-@grader("the norm must move down to the addition. What may it pass, and who else reads each value?")
+@grader("what can be a residual? Who else reads each value? What may the norm move down past?")
 def with_residual(backend: Backend) -> None:
-    traps = [other_calls, added_too_late, no_residual, norm_read_again, sum_read_again]
-    check(backend, [added, late_skip], [*traps, skip_in_place, view_written, skip_written])
+    no_residual = [other_calls, added_too_late, number_added, row_added, itself_added]
+    second_readers = [norm_read_again, sum_read_again]
+    writes = [skip_in_place, view_written, skip_written]
+    check(backend, [added, late_skip], [*no_residual, *second_readers, *writes])
