@@ -35,6 +35,7 @@ MISTAKES = {
             ("/ C + eps", "/ BLOCK + eps"),
             ("/ C + eps", "/ C"),
             ("(x, update, h,", "(x + update, 0 * x, h,"),
+            ("return h, y", "return h, F.rms_norm(h, [C], gamma, eps)"),
         ],
         "grade_narrow": [
             ("tl.sum(x * x, 1, keep_dims=True)", "tl.sum(x * x)"),
@@ -74,6 +75,15 @@ MISTAKES = {
             ("grade_pair(pair)", "grade_pair(whole)"),
         ],
     },
+    "backward-kernel": {
+        "grade_mixed": [("8 / 14", "6 / 10"), ("100 * ", "")],
+        "grade_batch": [("sums.mean(0)", "sums.sum(0)"), ("rstd, average,", "rstd, sums,")],
+        "grade_relu": [
+            ("tl.sum(dz, 1)", "tl.sum(dy, 1)"),
+            (" + beta[:, None]", ""),
+            ("(t.x, t.dy, t.gamma,", "(t.x, 1 * t.dy, t.gamma,"),
+        ],
+    },
     "channels-last": {
         "grade_channels": [("512", "256"), ("512", "1024")],
         "grade_partials": [("4 / R", "2 / R")],
@@ -97,6 +107,7 @@ MISTAKES = {
         "grade_split": [
             ("triton.cdiv(S, length)", "S // length"),
             ("grade_split(split)", "grade_split(lambda t, length: five_sums(t))"),
+            ("grade_split(split)", "grade_split(five_sums)"),
         ],
         "grade_curved": [("6 + 3 + 3", "6 + 3"), ("6 + 3 + 3", "6 + 6 + 3")],
     },
@@ -105,6 +116,7 @@ MISTAKES = {
         "grade_silu": [
             ("z_dot * q * (1 + z * (1 - q))", "z_dot * q"),
             ("grade_silu(with_silu)", "grade_silu(one_tile)"),
+            ("grade_silu(with_silu)", "grade_silu(lambda t: tuple(1 * v for v in with_silu(t)))"),
         ],
         "grade_directions": [("2 + 2 * k", "1 + 3 * k"), ("2 + 2 * k", "4 * k")],
     },
@@ -124,7 +136,7 @@ class Chapter:
     """A chapter's definitions, without its figures and demonstrations."""
 
     def __init__(self, name, folder):
-        (path,) = BUILD.glob(f"*-{name}.md")
+        (path,) = BUILD.glob(f"??-{name}.md")
         self.folder, self.names, self.solutions = folder, {"__name__": name}, {}
         for cell in jupytext.read(path).cells:
             if cell.cell_type != "code" or re.search(r"\.(show|table)\(", cell.source):
