@@ -19,7 +19,7 @@ def louder_input(xhat_dot: sp.Expr) -> None:
     same_formula(xhat_dot, rewrite(jacobian_times_u, {u: x}), eps, r, xhat)
 
 
-@grader("find z and its tangent first. The activation multiplies that tangent by its slope at z.")
+@grader("the tangent goes the way the data does: first r P, then the weight, then the slope.")
 def norm_then_sigmoid(function: Callable[..., torch.Tensor]) -> None:
     data, direction, weight = sample(7), sample(7), sample(7) / 3
     _, want = torch.autograd.functional.jvp(
