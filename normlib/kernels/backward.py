@@ -8,7 +8,7 @@ from normlib.core.geometry import Numbers
 from normlib.kernels.activations import below_zero, deactivate, leak_of, times_slope
 from normlib.kernels.algebra import formulas
 from normlib.kernels.arguments import Pass, Pointers, Tile, Tiles
-from normlib.kernels.channels import Channel, add, add_parts, rstd_of
+from normlib.kernels.channels import Channel, add, add_parts, load_per_set, rstd_of
 from normlib.kernels.tiles import (
     LAST_USE,
     NEEDED_AGAIN,
@@ -76,9 +76,13 @@ def sum_tiles(
 
 
 @triton.jit
-def set_means(shares: Tiles, rstd: Tile, num: Numbers, lanes: Lanes, cfg: tl.constexpr) -> Tiles:
+def set_means(
+    shares: Tiles, rstd: Tile, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
+) -> Tiles:
     """Add the channels' shares. Statistics that do not move with x have means of zero."""
-    if cfg.spec.frozen:
+    if cfg.tile.piece:  # it has only some of the shares, and an earlier launch has added them all
+        return load_per_set(ptr.means, cfg.cost.means, num, lanes, cfg)
+    elif cfg.spec.frozen:
         return [tl.zeros_like(share) for share in shares]
     elif cfg.spec.floored:  # a variance under its floor does not move
         moves = rstd < rstd_of(tl.zeros_like(rstd), num, cfg)
@@ -94,7 +98,7 @@ def combine(
     """Each set's mean_g and mean_g_xhat. The sums themselves are dgamma, dbeta and dslope."""
     sum_dy, sum_dy_xhat = sums[0], sums[1]
     shares = formulas.backward_shares(sum_dy, sum_dy_xhat, channel.gamma, channel.size)
-    means = set_means(shares, channel.rstd, num, lanes, cfg)
+    means = set_means(shares, channel.rstd, ptr, num, lanes, cfg)
     if not cfg.spec.centered:
         means = formulas.uncentered_backward_means(tl.zeros_like(means[0]), *means)
     gradients = sum_dy_xhat, sum_dy

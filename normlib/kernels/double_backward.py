@@ -53,7 +53,7 @@ def combine(
     shares = formulas.double_backward_shares(
         sum_dy, sum_dy_xhat, sum_u, sum_u_xhat, sum_u_dy, channel.gamma, channel.ddgamma, M
     )
-    means = set_means(shares, channel.rstd, num, lanes, cfg)
+    means = set_means(shares, channel.rstd, ptr, num, lanes, cfg)
     if not cfg.spec.centered:
         means = formulas.uncentered_double_backward_means(tl.zeros_like(means[0]), *means)
     mean_u, mean_u_xhat = means[4], means[5]

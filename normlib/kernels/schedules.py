@@ -2,7 +2,8 @@
 
 whole   One program does all three for a few whole sets.
 rows    Whole, for sets that are runs of memory: a program takes many in turn, and keeps their
-        weights and dgamma between them.
+        weights and dgamma between them. If a row is too wide for that, one launch finds its
+        means, and a second takes it in pieces.
 split   Three launches, so that many programs can share a set.
 pair    Split in two launches: every program that applies has first combined its own sets, so its
         tile must hold whole groups.
@@ -30,6 +31,7 @@ from normlib.kernels.channels import (
 )
 from normlib.kernels.tiles import (
     LAST_USE,
+    NEEDED_AGAIN,
     Inputs,
     Job,
     Lanes,
@@ -99,7 +101,7 @@ def row_channel(
     parameters: Tiles, ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
 ) -> Channel:
     """A row's statistics, with the parameters that the program holds, if it has room for them."""
-    if cfg.tile.rereads and cfg.cost.heavy:
+    if cfg.tile.reloads:
         tl.debug_barrier()  # or the compiler would load them once, and hold them after all
         return load_channel(ptr, num, lanes, cfg)
     else:
@@ -110,26 +112,42 @@ def row_channel(
 def rows_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     """In `whole_kernel` each program writes its dgamma, and here that is as large as its sets."""
     program = start(num, cfg)
-    groups = num.slabs if cfg.folded == "planes" else 1
+    groups = num.slabs if cfg.folded == "planes" or cfg.tile.piece else 1
     first, group = program // groups, program % groups
     own = row_lanes(num, first, group, cfg.ABREAST, cfg)
     parameters = load_channel(ptr, num, own, cfg)[3:]
     GRADIENTS: tl.constexpr = cfg.cost.parameter_gradients
     totals = (over_rows(zeros(cfg), cfg),) * GRADIENTS
-    for row in tl.range(first, num.jobs, num.rows, num_stages=cfg.tile.stages):
+    last, step = (first + 1, 1) if cfg.tile.one_turn else (num.jobs, num.rows)
+    HINT: tl.constexpr = NEEDED_AGAIN if cfg.tile.one_turn else LAST_USE  # measured
+    for row in tl.range(first, last, step, num_stages=cfg.tile.stages):
         lanes = row_lanes(num, row, group, cfg.tile.N, cfg)
         job = job_of(num, lanes, tl.full((), 0, cfg.index), cfg)
         channel = row_channel(parameters, ptr, num, lanes, cfg)
-        held = None if cfg.tile.rereads else read(ptr, num, lanes, job.first, LAST_USE, cfg)
+        held = None if cfg.tile.rereads else read(ptr, num, lanes, job.first, HINT, cfg)
 
         sums = cfg.steps.sum_tiles(job, held, channel, ptr, num, cfg)
         means, gradients = cfg.steps.combine(sums, channel, ptr, num, lanes, cfg)
         totals = add(totals, [over_rows(value, cfg) for value in gradients])
         channel = row_channel(parameters, ptr, num, lanes, cfg)
         cfg.steps.apply(means, job, held, channel, ptr, num, cfg)
-        if ptr.means is not None:
+        if ptr.means is not None and not cfg.tile.piece:
             store_per_set(ptr.means, means, num, lanes, cfg)
     store_gradients(totals, ptr, num, own, cfg)
+
+
+@kernel
+def row_means_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
+    """Only the means of a row that `rows_kernel` will take in pieces.
+
+    Last row first, so that the rows which that kernel starts with are still in the cache.
+    """
+    first = tl.full((), 0, cfg.index)
+    lanes = row_lanes(num, num.N - 1 - start(num, cfg), first, 1, cfg)
+    channel = load_channel(ptr, num, lanes, cfg)
+    sums = cfg.steps.sum_tiles(job_of(num, lanes, first, cfg), None, channel, ptr, num, cfg)
+    means, _ = cfg.steps.combine(sums, channel, ptr, num, lanes, cfg)
+    store_per_set(ptr.means, means, num, lanes, cfg)
 
 
 @triton.jit

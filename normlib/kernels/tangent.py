@@ -119,7 +119,7 @@ def combine(
         comoment = formulas.move_comoment(comoment, sum_u, distance, rounding)
     rstd = rstd_of(var, num, cfg)
     shares = formulas.tangent_shares(sum_u, comoment, rstd, channel.size)
-    mean_u, mean_u_xhat = set_means(shares, rstd, num, lanes, cfg)
+    mean_u, mean_u_xhat = set_means(shares, rstd, ptr, num, lanes, cfg)
     if not cfg.spec.centered:
         zero = tl.zeros_like(mean_u)
         mean_u, mean_u_xhat = formulas.uncentered_backward_means(zero, mean_u, mean_u_xhat)

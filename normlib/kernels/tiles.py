@@ -118,12 +118,14 @@ def set_lanes(num: Numbers, cfg: tl.constexpr) -> Tile:
 
 @triton.jit
 def row_lanes(num: Numbers, row: Tile, group: Tile, ROWS: tl.constexpr, cfg: tl.constexpr) -> Lanes:
-    """One group of a few samples, each as a flat run of memory.
+    """One group of a few samples, each as a flat run of memory. Or `group` numbers a row's pieces.
 
     Avoid ``tl.gather`` for its channels' values: Triton 3.6 crashed on a version that used it.
     """
     n = row * ROWS + tl.arange(0, ROWS)[:, None, None]
     lane = tl.arange(0, cfg.tile.C)[None, :, None]
+    if cfg.tile.piece:
+        lane, group = group * cfg.tile.C + lane, 0 * group
     column = group * set_lanes(num, cfg) + lane
     live = (lane < set_lanes(num, cfg)) & (n < num.N)
     return Lanes(row, group, n, channel_in(column, num, cfg), column, live, True)

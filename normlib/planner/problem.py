@@ -52,6 +52,8 @@ class Problem(NamedTuple):
     sums: bool = True  # false if statistics are frozen, and no parameter's gradient is wanted
     applies: bool = True  # false if only parameters' gradients are wanted
     adds_samples: bool = False  # whether the samples' dgamma or dbeta must be added up
+    wanted_gradients: int = 2  # of the parameters
+    centered: bool = True  # false in RMS norm, which has about half the arithmetic
     exchanges: bool = False  # whether other GPUs' means are merged in before applying
     fold: int = 1  # columns that each channel has: see `views.folded`
     folded: str | None = None  # what lies side by side: whole "planes", or positions ("rows")

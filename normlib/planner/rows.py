@@ -1,7 +1,11 @@
 """Rows: a set is a run of memory, and each element has its own weight, as in layer and RMS norm.
 
 A tile holds whole rows. A program takes several tiles in turn, and keeps its weights and its
-subtotal from one to the next.
+subtotal from one to the next. Most forwards are quicker with a program for each tile, and the
+gradients of the widest rows are quicker in pieces.
+
+A row that does not start where a vector does is read with narrow loads. Windows, as for planes,
+were slower: storing a window's edges takes more instructions than its wide loads save.
 """
 
 import math
@@ -46,12 +50,65 @@ def gains_by_flattening(p: Problem, device: Device) -> bool:
 
 def plan(p: Problem, device: Device) -> Plan:
     p = flat(p) if p.S > 1 else p
+    if needs_pieces(p, device):
+        return in_pieces(p, device)
+    if suits_one_turn(p, device):
+        return Plan("rows", p, one_turn_tile(p, device))
     t = tile(p, device)
     t = with_rereads(p, device, t._replace(registers=register_limit(p, device, t)))
     turns = count_turns(p, device, t)
     if p.folded:  # measured: flattened groups are slower if they are loaded ahead
         t = t._replace(stages=1)
     return with_turns(Plan("rows", p, t), device, turns)
+
+
+def needs_pieces(p: Problem, device: Device) -> bool:
+    """Whether a row's weights and subtotals would leave its inputs too few registers."""
+    crowded = p.cost.heavy or p.wanted_gradients > 1
+    return p.adds_samples and crowded and p.K > device.tuning.widest_held_row
+
+
+MEANS_PER_THREAD = 16  # the elements of a row that one thread takes, if it only sums them
+
+
+def in_pieces(p: Problem, device: Device) -> Plan:
+    """One launch finds each row's means, with the tile `combine`. A second reads the input again,
+    and each of its programs needs weights and subtotals only for its own piece of the rows."""
+    tuning, lanes = device.tuning, ceil_pow2(p.K)
+    t = tile(p._replace(K=min(tuning.row_piece, lanes)), device)._replace(piece=True)
+    warps = fit(tuning.most_warps, lanes // (MEANS_PER_THREAD * device.warp))
+    whole_row = Tiling(1, lanes, 1, warps, vector=p.vector, rows=True)
+    return with_turns(Plan("rows", p, t, combine=whole_row), device, count_turns(p, device, t))
+
+
+LEAST_FULL = 0.6  # measured: the share of a tile's lanes that layer norm must fill for one turn
+
+
+def suits_one_turn(p: Problem, device: Device) -> bool:
+    """Whether a forward should have a program for each tile.
+
+    Such programs start wherever there is room, so none is left with a long tail of work. But each
+    loads and converts the weights afresh. In layer norm, that is more arithmetic than the wait for
+    memory can hide if many lanes are empty, or if a row fills a multiprocessor by itself.
+    """
+    if pressure(p) or p.folded or p.gated:
+        return False
+    if not p.centered or not p.wide_loads or is_narrow(p, device):
+        return True
+    lanes = ceil_pow2(p.K)
+    fits_a_warp = lanes <= device.tuning.row_elements[0] * device.warp
+    least = 2 / 3 if fits_a_warp else LEAST_FULL
+    return p.K >= least * lanes and lanes <= device.tuning.widest_held_row
+
+
+def one_turn_tile(p: Problem, device: Device) -> Tiling:
+    """A wide row's weights are loaded only once its sums are done, so that more programs fit."""
+    t = tile(p, device)._replace(stages=1, one_turn=True)
+    if is_narrow(p, device):  # measured
+        return t._replace(N=cdiv(t.N, 2)) if p.wide_loads else t
+    if not p.wide_loads:  # each weight is a load of its own, so two rows share them
+        return t._replace(N=fit(p.N, 2 * t.N)) if t.warps <= USUAL_WARPS else t
+    return t._replace(reloads=t.N == 1)
 
 
 def pressure(p: Problem) -> int:
@@ -85,7 +142,9 @@ def tile(p: Problem, device: Device) -> Tiling:
     return Tiling(rows, lanes, 1, warps, stages, p.vector, rows=True)
 
 
-NARROW_LOAD_WARP_FACTOR = 3  # measured: narrow loads get this many times the warps
+# Measured: narrow loads get this many times the warps. In a wide row, no more would fit at once.
+NARROW_ROW_LOAD_FACTOR, WIDE_ROW_LOAD_FACTOR = 3, 2
+PIECE_WARPS_PER_SM = 12  # measured
 NARROW_ROW_WARPS_PER_SM = 16  # measured: narrow rows get at least this many
 
 
@@ -93,7 +152,7 @@ def warps_per_sm(p: Problem, device: Device) -> int:
     """The warps that it takes to keep one multiprocessor busy."""
     warps = device.tuning.row_warps_per_sm[pressure(p)]
     if not p.wide_loads:
-        warps *= NARROW_LOAD_WARP_FACTOR
+        warps *= NARROW_ROW_LOAD_FACTOR if is_narrow(p, device) else WIDE_ROW_LOAD_FACTOR
     return max(warps, NARROW_ROW_WARPS_PER_SM) if is_narrow(p, device) else warps
 
 
@@ -122,7 +181,9 @@ def with_rereads(p: Problem, device: Device, t: Tiling) -> Tiling:
         return t
     if p.cost.heavy and t.C == capacity:  # measured: shorter vectors are faster only at this width
         t = t._replace(vector=min(p.vector, tuning.few_channels))
-    return t._replace(rereads=True)
+        if p.adds_samples:  # measured: with them, the double backward can still hold its row
+            return t._replace(stages=1)
+    return t._replace(rereads=True, reloads=p.cost.heavy)
 
 
 def count_turns(p: Problem, device: Device, t: Tiling) -> int:
@@ -133,9 +194,15 @@ def count_turns(p: Problem, device: Device, t: Tiling) -> int:
     """
     if not (p.adds_samples or t.stages > 1 and p.wide_loads):
         return 1
-    programs = device.sms * max(1, warps_per_sm(p, device) // t.warps)
-    for_each_group = max(1, programs // p.groups)
-    return min(cdiv(cdiv(p.N, t.N), for_each_group), device.tuning.longest_job)
+    warps = PIECE_WARPS_PER_SM if t.piece else warps_per_sm(p, device)
+    programs = device.sms * max(1, warps // t.warps)
+    down_the_samples = max(1, programs // abreast(p, t))
+    return min(cdiv(cdiv(p.N, t.N), down_the_samples), device.tuning.longest_job)
+
+
+def abreast(p: Problem, t: Tiling) -> int:
+    """The programs that lie side by side in one sample."""
+    return cdiv(p.C, t.C) if t.piece else p.groups
 
 
 def with_turns(plan: Plan, device: Device, turns: int) -> Plan:
@@ -145,12 +212,17 @@ def with_turns(plan: Plan, device: Device, turns: int) -> Plan:
 
 
 def launches(plan: Plan) -> tuple[list[Launch], Scratch]:
-    num, groups = numbers(plan, plan.tile, 1), plan.view.groups
-    sample_blocks = num.rows
-    subtotals = cdiv(sample_blocks, plan.job_tiles)  # one for each program of a group
-    num = num._replace(slabs=groups, jobs=sample_blocks, rows=subtotals)
-    adding, scratch = add_rows(plan.view, num)
-    return [Launch("rows", plan.tile, subtotals * groups, num), *adding], scratch
+    p, t = plan.view, plan.tile
+    sample_blocks = cdiv(p.N, t.N)
+    subtotals = cdiv(sample_blocks, plan.job_tiles)  # one for each program down the samples
+    num = numbers(plan, plan.combine or t, 1)
+    num = num._replace(slabs=abreast(p, t), jobs=sample_blocks, rows=subtotals)
+    adding, scratch = add_rows(p, num)
+    found = [Launch("rows", t, subtotals * num.slabs, num), *adding]
+    if not plan.combine:
+        return found, scratch
+    means = Launch("row_means", plan.combine, p.N, num)
+    return [means, *found], scratch | {"means": p.cost.means * p.sets}
 
 
 def adjusted(draft: Plan, plan: Plan, device: Device) -> Plan | None:
@@ -160,11 +232,12 @@ def adjusted(draft: Plan, plan: Plan, device: Device) -> Plan | None:
         turns = cdiv(turns * plan.tile.N, t.N)
     if t.C != plan.tile.C or turns > min(device.tuning.longest_job, cdiv(p.N, t.N)):
         return None
-    return with_turns(draft, device, turns)
+    one_turn = t.one_turn and turns == 1
+    return with_turns(draft._replace(tile=t._replace(one_turn=one_turn)), device, turns)
 
 
 def tilings(plan: Plan) -> frozenset[Hashable]:
-    return tilings_in(plan, "rows", variant=plan.view.folded)
+    return tilings_in(plan, "rows", "row_means", variant=(plan.view.folded, plan.tile.one_turn))
 
 
 def largest_threshold(device: Device) -> int:

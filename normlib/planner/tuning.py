@@ -79,6 +79,10 @@ class Tuning(NamedTuple):
     row_stages: int = 3
     # The most elements in a contiguous group that is treated as a row.
     longest_row: int = 8192
+    # The widest row for which one program has room for the weights and for two subtotals.
+    widest_held_row: int = 8192
+    # A wider row is cut into pieces of this many elements.
+    row_piece: int = 512
 
     # PAIR
     # From this size of input on, split's larger tiles repay its third launch.

@@ -56,6 +56,8 @@ def problem_of(
         sums=bool(gradients) or not spec.frozen,
         applies=applies,
         adds_samples=any(name not in per_sample for name in gradients),
+        wanted_gradients=len(gradients),
+        centered=spec.centered,
         exchanges=call.peers is not None and applies,
     )
 

@@ -38,11 +38,39 @@ def test_programs_that_take_many_rows(kind, width, options, backend):
 
 
 @pytest.mark.parametrize(("kind", "residual"), [("layer", None), ("layer", HALF), ("rms", HALF)])
-def test_rows_too_wide_for_registers_are_read_again(kind, residual):
+def test_rows_too_wide_for_registers_are_read_again(kind, residual, monkeypatch):
+    changed_device(monkeypatch, tuning=Tuning(widest_held_row=WIDEST_GROUP))
     with forcing(small=True) as passes:
         check(Case(kind, (11, 500 * WARP), dtype=HALF, residual=residual))
     assert [prepared.plan.tile.rereads for prepared in passes] == [bool(residual), True, True]
     assert passes[1].plan.job_tiles > 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("layer", {"dtype": HALF}),
+        ("layer", {"residual": FLOAT, "activation": "silu"}),
+        ("rms", {"dtype": BRAIN, "parameter_dtype": FLOAT}),
+    ],
+    ids=str,
+)
+def test_the_gradients_of_the_widest_rows_are_found_in_pieces(kind, options, monkeypatch):
+    changed_device(monkeypatch, tuning=Tuning(widest_held_row=256 * WARP, row_piece=16 * WARP))
+    with forcing(small=True) as passes:
+        check(Case(kind, (11, 300 * WARP + 8), **options))
+    forward, backward, double_backward = (prepared.plan for prepared in passes[:3])
+    assert not forward.tile.piece and backward.tile.piece == (kind == "layer")
+    assert [launch.kernel for launch in double_backward.launches][:2] == ["row_means", "rows"]
+    assert double_backward.job_tiles > 1
+
+
+@each_kind
+@pytest.mark.parametrize("width", [96, 32 * WARP, 48 * WARP - 1, 128 * WARP])
+def test_a_forward_with_a_program_for_each_tile(kind, width):
+    with forcing(small=True) as passes:
+        check(Case(kind, (11, width), dtype=HALF), order=0)
+    assert passes[0].plan.tile.one_turn
 
 
 @pytest.mark.parametrize(

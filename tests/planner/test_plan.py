@@ -75,8 +75,14 @@ def test_programs_cover_the_input(schedule, devices):
                 check_tiles(p, t, num)
                 check_blocks(num, columns(p, t), 1)
                 assert num.parts == 1 and programs == cdiv(p.samples, t.N) * num.slabs, case
+            if kernel == "row_means":
+                assert t.C >= num.width and programs == num.N, case
             if kernel == "rows":
-                assert num.slabs * p.K * p.fold == num.width and t.C >= p.K * p.fold, case
+                if t.piece:
+                    check_blocks(num, t.C, 1)
+                else:
+                    assert num.slabs * p.K * p.fold == num.width and t.C >= p.K * p.fold, case
+                assert num.rows == num.jobs or not t.one_turn, case
                 assert p.K * p.fold % t.vector == 0 and programs == num.rows * num.slabs, case
                 assert num.rows <= num.jobs == cdiv(num.N, t.N), case
             if kernel in ("sum", "apply", "finish", "lag"):
