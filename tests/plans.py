@@ -25,9 +25,11 @@ def grown(shape, warp=WARP):
 
 
 def chooser(schedule=None, small=False, warp=WARP):
-    """Passes that only split can run still get split. ``small`` pretends to a tiny device."""
+    """A pass that the schedule cannot run gets another. ``small`` pretends to a tiny device."""
 
     def choose(p, device):
+        if schedule == "parked" and p.cost.heavy:
+            return planner.choose(p, device)
         if not small:
             return planner.choose(p, device, schedule)
         device = device._replace(sms=4, l2_bytes=8192 * warp, warp=warp)
@@ -37,7 +39,7 @@ def chooser(schedule=None, small=False, warp=WARP):
             plan = plan._replace(job_tiles=tiles, tile=looping(plan.view, device, plan.tile, tiles))
         if plan.schedule == "lag":  # its tiles are large even on this device
             plan = plan._replace(tile=plan.tile._replace(S=max(2, plan.tile.S // 8)))
-        if plan.combine:
+        if plan.combine and plan.schedule not in ("rows", "parked"):
             plan = plan._replace(combine=plan.combine._replace(S=min(plan.combine.S, 2)))
         return planner.lay_out(plan, device)
 

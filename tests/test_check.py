@@ -39,7 +39,7 @@ def test_right_calls_pass(capsys):
 
 def test_it_stops_when_its_time_is_up(capsys):
     assert status(TRIALS, deadline=0) == 0
-    assert capsys.readouterr().out == "0 of 1 calls were wrong. --full runs all 4.\n"
+    assert capsys.readouterr().out == "0 of 1 calls were wrong. --full runs every tiling.\n"
 
 
 def swapped(gradient):

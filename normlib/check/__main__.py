@@ -23,6 +23,8 @@ from normlib.check.trial import Trial
 from normlib.dispatch import route
 
 SECONDS = 120
+# Planning every shape takes minutes of a core, and finds far more calls than a short check can run.
+SHORT_SHARE = 0.1
 
 
 def why_not_here() -> str | None:
@@ -40,11 +42,15 @@ def versions() -> str:
     )
 
 
-def prepare(pool: Executor, part: int, parts: int) -> tuple[Iterator[Trial], int, int]:
+def prepare(
+    pool: Executor, share: float, part: int, parts: int
+) -> tuple[Iterator[Trial], int, int]:
     """Trials, each as soon as its kernels are compiled; their number, and that of the tilings."""
     compiler, gpu = route.kernels().compiler, torch.cuda.current_device()
     device, target = compiler.device_of(gpu), compiler.target_of(gpu)
-    families, tilings = zip(*pool.map(partial(cover, device=device), FAMILIES), strict=True)
+    families, tilings = zip(
+        *pool.map(partial(cover, device=device, share=share), FAMILIES), strict=True
+    )
     # Some of every kind come first, so that a short check is spread over all of them.
     families = tuple(trials + with_options(trials) for trials in families)
     shuffled = [random.Random(0).sample(trials, len(trials)) for trials in families]
@@ -83,7 +89,7 @@ def run(trials: Iterator[Trial], count: int, deadline: float, device: str = "cud
             bar.set_postfix_str(f"{done} calls, {wrong} wrong", refresh=False)
             bar.update(100 * share - bar.n)
         bar.update(100 - bar.n)
-    rest = "" if done == count else f" --full runs all {count}."
+    rest = "" if done == count else " --full runs every tiling."
     print(f"{wrong} of {done - too_large} calls were wrong.{rest}")
     if too_large:
         print(f"{too_large} more ran out of GPU memory, and could not be checked.")
@@ -116,8 +122,9 @@ def main() -> int:
         print(versions(), flush=True)
         pool = ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"))
         try:
-            trials, count, tilings = prepare(pool, *args.part)
-            print(f"The planner makes {tilings} tilings here. This run has {count} calls.")
+            trials, count, tilings = prepare(pool, 1 if args.full else SHORT_SHARE, *args.part)
+            among = "here" if args.full else "for a sample of the shapes"
+            print(f"The planner makes {tilings} tilings {among}. This run has {count} calls.")
             return run(trials, count, deadline)
         finally:
             pool.shutdown(cancel_futures=True)

@@ -1,6 +1,7 @@
 """The smallest calls that between them reach every tiling that the planner makes."""
 
 import itertools
+import random
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -58,11 +59,14 @@ def shapes(family: Family, most_elements: int) -> list[tuple[tuple[int, int, int
     return [(shape, K) for _, shape, K in sorted(found)]
 
 
-def candidates(family: Family, device: Device) -> dict[frozenset[Hashable], Trial]:
-    """The smallest trial for each set of tilings that one call can run."""
+def candidates(family: Family, device: Device, share: float) -> dict[frozenset[Hashable], Trial]:
+    """The smallest trial for each set of tilings that one call can run, in some of the shapes."""
     itemsize, found = DTYPES[family.dtype], dict[frozenset[Hashable], Trial]()
     largest = int(BEYOND_THRESHOLDS * planner.largest_threshold(device))
+    rng = random.Random(0)
     for shape, K in shapes(family, largest // itemsize):
+        if rng.random() >= share:
+            continue
         sizes = shape, K, family.pooled, family.channels_last, itemsize
         trial = Trial(
             shape, None if family.pooled else shape[1] // K, family.channels_last, family.dtype
@@ -80,12 +84,12 @@ def candidates(family: Family, device: Device) -> dict[frozenset[Hashable], Tria
     return found
 
 
-def cover(family: Family, device: Device) -> tuple[list[Trial], int]:
+def cover(family: Family, device: Device, share: float = 1) -> tuple[list[Trial], int]:
     """Trials that reach all of a family's tilings, and how many tilings those are.
 
     Compiling takes all the time. So those come first that compile the least for each new tiling.
     """
-    found = candidates(family, device)
+    found = candidates(family, device, share)
     trials: list[Trial] = []
     reached = set[Hashable]()
     # Each tiling is about one kernel, and a very wide group's takes several times as long.

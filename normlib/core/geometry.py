@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 COUNTER_STRIDE = 8  # each of the lag schedule's counters has a 32-byte sector of memory to itself
 ROW_BLOCK = 8  # channels whose partial gradients one program of `add_rows` adds up
-SIGNS_IN_A_BYTE = 8
+SIGNS_IN_A_BYTE, SIGNS_IN_A_WORD = 8, 32
 EMPTY_VARIANCE = 1.0  # of a set with no valid element: any value that keeps rstd finite would do
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import namedtuple
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -50,8 +50,8 @@ def hash_of(*functions: Any) -> str:
 class Pass:
     """A pass's steps, for a schedule to call.
 
-    `sum_tiles` and `apply` take ``held``: the job's only tile if the schedule has read it
-    already, and otherwise None. `combine` returns the sets' means, and the parameters' gradients.
+    `sum_tiles` and `apply` take ``held``: what the schedule has read already, or None. They hand
+    it to `tiles.take`. `combine` returns the sets' means, and the parameters' gradients.
     """
 
     signature: Signature
@@ -83,6 +83,21 @@ class CompiledActivation:
         return f"{self.name}_{hash_of(self.value, self.times_slope, self.times_curvature)}"
 
 
+@dataclass(frozen=True, repr=False, eq=False)
+class Dialect:
+    """Gluon's versions of the functions of these names, in `dialect` and `tiles`."""
+
+    along: Any
+    filled: Any
+    laid_out: Any
+    bit_numbers: Any
+    per_channel: Any
+    take: Any
+
+    def __repr__(self) -> str:
+        return f"gluon_{hash_of(*vars(self).values())}"
+
+
 @dataclass(frozen=True)
 class Config:
     """``cfg``: the values that are compiled in."""
@@ -105,6 +120,16 @@ class Config:
         False  # gamma and its like are aligned, and long enough to repay wide vectors
     )
     writes_dz_first: bool = False  # while summing, for the launch that applies to read back
+    gluon: Dialect | None = None  # only in the parked schedule
+    combines: bool = False  # in Gluon: whether new tiles are laid out for combining
+
+    @property
+    def for_combining(self) -> "Config":
+        return replace(self, combines=True)
+
+    @property
+    def reads_signs(self) -> bool:
+        return self.spec.keeps_signs and "signs" in self.steps.signature.inputs
 
     @property
     def cost(self) -> Cost:

@@ -9,6 +9,7 @@ from normlib.kernels.activations import below_zero, deactivate, leak_of, times_s
 from normlib.kernels.algebra import formulas
 from normlib.kernels.arguments import Pass, Pointers, Tile, Tiles
 from normlib.kernels.channels import Channel, add, add_parts, load_per_set, rstd_of
+from normlib.kernels.dialect import zeros_like
 from normlib.kernels.tiles import (
     LAST_USE,
     NEEDED_AGAIN,
@@ -18,8 +19,8 @@ from normlib.kernels.tiles import (
     per_channel,
     per_set,
     per_thread,
-    read,
     set_lanes,
+    take,
     write,
     zeros,
 )
@@ -36,7 +37,9 @@ def recompute(
     tile: Inputs, channel: Channel, ptr: Pointers, num: Numbers, cfg: tl.constexpr
 ) -> Tiles:
     """A tile's xhat, the activation's input z, and dy as it is behind the activation."""
-    x, mean = tile.x.to(cfg.dtype), channel.mean - channel.shift
+    # If dy is converted later, lag's double backward takes half as many registers again.
+    x, dy = tile.x.to(cfg.dtype), gradient_of_y(tile, ptr, cfg)
+    mean = channel.mean - channel.shift
     if cfg.spec.inplace:
         z = deactivate(x, num, cfg)
         xhat = formulas.xhat_from_output(z, channel.gamma, channel.beta)
@@ -49,7 +52,7 @@ def recompute(
         z = tile.output.to(cfg.dtype)
     elif ptr.signs is not None:
         z = tile.signs.to(cfg.dtype)
-    return xhat, z, times_slope(gradient_of_y(tile, ptr, cfg), z, leak_of(channel, ptr, num), cfg)
+    return xhat, z, times_slope(dy, z, leak_of(channel, ptr, num), cfg)
 
 
 @triton.jit
@@ -62,7 +65,7 @@ def sum_tiles(
     SUMS: tl.constexpr = cfg.cost.sums
     sums = (per_thread(zeros(cfg), cfg),) * SUMS
     for index in tl.range(first, last, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
+        tile = take(job, held, index, NEEDED_AGAIN, ptr, num, cfg)
         xhat, z, dy = recompute(tile, channel, ptr, num, cfg)
         terms = formulas.backward_terms(dy, xhat)
         if ptr.dshift is not None:  # frozen, its coefficient is zero: keep x's NaNs out
@@ -83,9 +86,9 @@ def set_means(
     if cfg.tile.piece:  # it has only some of the shares, and an earlier launch has added them all
         return load_per_set(ptr.means, cfg.cost.means, num, lanes, cfg)
     elif cfg.spec.frozen:
-        return [tl.zeros_like(share) for share in shares]
+        return [zeros_like(share, cfg) for share in shares]
     elif cfg.spec.floored:  # a variance under its floor does not move
-        moves = rstd < rstd_of(tl.zeros_like(rstd), num, cfg)
+        moves = rstd < rstd_of(zeros_like(rstd, cfg), num, cfg)
         return [tl.where(moves, per_set(share, lanes, cfg), 0.0) for share in shares]
     else:
         return [per_set(share, lanes, cfg) for share in shares]
@@ -100,7 +103,7 @@ def combine(
     shares = formulas.backward_shares(sum_dy, sum_dy_xhat, channel.gamma, channel.size)
     means = set_means(shares, channel.rstd, ptr, num, lanes, cfg)
     if not cfg.spec.centered:
-        means = formulas.uncentered_backward_means(tl.zeros_like(means[0]), *means)
+        means = formulas.uncentered_backward_means(zeros_like(means[0], cfg), *means)
     gradients = sum_dy_xhat, sum_dy
     if ptr.dshift is not None:  # the sum of dx over a channel, and dx is linear in dy and xhat
         of_dy, of_xhat, of_one = formulas.dx_coefficients(channel.rstd, channel.gamma, *means)
@@ -128,7 +131,7 @@ def apply(
         channel.rstd, channel.gamma, mean_g, mean_g_xhat
     )
     for step in tl.range(0, last - first, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, last - 1 - step, LAST_USE, cfg) if held is None else held
+        tile = take(job, held, last - 1 - step, LAST_USE, ptr, num, cfg)
         xhat, _, dy = recompute(tile, channel, ptr, num, cfg)
         if cfg.spec.frozen:
             xhat = zeros(cfg)  # its coefficient is zero: leave x unread, and its NaNs out

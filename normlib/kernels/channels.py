@@ -9,6 +9,7 @@ import triton.language as tl
 from normlib.core.geometry import Numbers
 from normlib.core.operands import OPERANDS
 from normlib.kernels.arguments import PARAMETER_INPUTS, Pointers, Tile, Tiles, places
+from normlib.kernels.dialect import CHANNELS, POSITIONS, along, filled
 from normlib.kernels.tiles import Lanes, channel_size, column_of, set_lanes, store
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def load_parameter(
     PLACE: tl.constexpr = PARAMETER_PLACES[WHICH]
     ABSENT: tl.constexpr = IF_ABSENT[WHICH]
     if ptr[PLACE] is None:
-        return tl.full((1, 1, 1), ABSENT, cfg.dtype)
+        return filled((1, 1, 1), ABSENT, cfg.dtype, cfg)
     elif cfg.is_per_sample[PLACE]:
         return tl.load(ptr[PLACE] + lanes.n * num.C + lanes.c, lanes.live, ABSENT).to(cfg.dtype)
     else:
@@ -101,7 +102,7 @@ def load_statistics(ptr: Pointers, num: Numbers, lanes: Lanes, cfg: tl.constexpr
     """The first three fields of a `Channel`."""
     size = set_lanes(num, cfg) * channel_size(num, cfg)
     if ptr.stats is None:
-        mean, var = (tl.full((1, 1, 1), 0.0, cfg.dtype),) * 2
+        mean, var = (filled((1, 1, 1), 0.0, cfg.dtype, cfg),) * 2
     elif cfg.spec.statistics == 3:
         mean, var, size = load_per_set(ptr.stats, 3, num, lanes, cfg)
         size = tl.maximum(size, 1.0)  # an empty set's sums are zero, and so are its means
@@ -130,7 +131,7 @@ def store_parameter_gradient(
             store(ptr[PLACE], lanes.n * num.C + lanes.c, value, lanes.live)
         else:
             total = tl.sum(tl.where(lanes.live, value, 0.0), 0, keep_dims=True)
-            lane = tl.arange(0, total.shape[1])[None, :, None]
+            lane = along(CHANNELS, total.shape[1], cfg)
             live = (lane % cfg.PADDED_K < cfg.K) & (lanes.c < num.C)
             if ptr.rows is None:
                 store(ptr[PLACE], lanes.c, total, live)
@@ -172,7 +173,7 @@ def find_parts(num: Numbers, lanes: Lanes, first: Tile, cfg: tl.constexpr) -> Ti
 
     In a folded input, each of a channel's columns counts as a part of its own.
     """
-    part = first + tl.arange(0, cfg.combine.S)[None, None, :]
+    part = first + along(POSITIONS, cfg.combine.S, cfg)
     if cfg.folded is None:
         return part, lanes.c
     else:

@@ -22,7 +22,7 @@ from normlib.kernels.tiles import (
     Lanes,
     per_channel,
     per_thread,
-    read,
+    take,
     write,
     zeros,
 )
@@ -36,7 +36,7 @@ def sum_tiles(
     lanes, first, last = job
     sums = (per_thread(zeros(cfg), cfg),) * 5
     for index in tl.range(first, last, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
+        tile = take(job, held, index, NEEDED_AGAIN, ptr, num, cfg)
         xhat, _, dy = recompute(tile, channel, ptr, num, cfg)
         terms = formulas.double_backward_terms(dy, tangent_of_input(tile, channel, ptr, cfg), xhat)
         sums = add(sums, [per_thread(term, cfg) for term in terms])
@@ -96,7 +96,7 @@ def apply(
     for_ddy = formulas.ddy_coefficients(rstd, gamma, ddgamma, ddbeta, mean_u, mean_u_xhat)
 
     for step in tl.range(0, last - first, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, last - 1 - step, LAST_USE, cfg) if held is None else held
+        tile = take(job, held, last - 1 - step, LAST_USE, ptr, num, cfg)
         u = tangent_of_input(tile, channel, ptr, cfg)
         xhat, z, dy = recompute(tile, channel, ptr, num, cfg)
         if cfg.spec.frozen:  # terms with a coefficient of zero must not bring in an infinity

@@ -9,6 +9,7 @@ from normlib.kernels.activations import activate, leak_of
 from normlib.kernels.algebra import formulas
 from normlib.kernels.arguments import Pass, Pointers, Tile, Tiles
 from normlib.kernels.channels import Channel, add, find_parts, load_partials, rstd_of, store_per_set
+from normlib.kernels.dialect import filled, zeros_like
 from normlib.kernels.tiles import (
     LAST_USE,
     NEEDED_AGAIN,
@@ -20,9 +21,9 @@ from normlib.kernels.tiles import (
     per_channel,
     per_set,
     per_thread,
-    read,
     set_lanes,
     store,
+    take,
     write,
     write_signs,
     zeros,
@@ -36,13 +37,13 @@ def sum_tiles(
     """Each channel's mean and m2 over the job's tiles."""
     lanes, first, last = job
     if cfg.tile.rows:  # a channel of one element is its own mean
-        row = read(ptr, num, lanes, first, NEEDED_AGAIN, cfg) if held is None else held
+        row = take(job, held, first, NEEDED_AGAIN, ptr, num, cfg)
         return row.x.to(cfg.dtype), zeros(cfg)
-    pivot = tl.full(lanes.live.shape, 0.0, cfg.dtype)
+    pivot = filled(lanes.live.shape, 0.0, cfg.dtype, cfg)
     sum_d = per_thread(zeros(cfg), cfg)
     sum_d_d = sum_d
     for index in tl.range(first, last, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
+        tile = take(job, held, index, NEEDED_AGAIN, ptr, num, cfg)
         x = tile.x.to(cfg.dtype)
         if index == first:
             # Square about the first tile's mean. About zero, a large mean would swamp the rest.
@@ -91,7 +92,7 @@ def set_moments(
     K = set_lanes(num, cfg)
     if not cfg.spec.centered:  # RMS norm: the squares are taken about zero
         m2 = per_set(formulas.sums_about(0.0, mean, m2, count)[1], lanes, cfg)
-        mean = tl.zeros_like(m2)
+        mean = zeros_like(m2, cfg)
     elif cfg.K > 1:
         pivot = per_set(mean, lanes, cfg) / K
         sum_d, sum_d_d = formulas.sums_about(pivot, mean, m2, count)
@@ -166,7 +167,7 @@ def apply(
     mean, rstd = statistics(means, job, channel, ptr, num, cfg)
     gamma, beta = channel.gamma, channel.beta
     for step in tl.range(0, last - first, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, last - 1 - step, LAST_USE, cfg) if held is None else held
+        tile = take(job, held, last - 1 - step, LAST_USE, ptr, num, cfg)
         z = formulas.scale_and_shift(tile.x.to(cfg.dtype), mean, rstd, gamma, beta)
         if ptr.residual is not None:
             z += tile.residual.to(cfg.dtype)

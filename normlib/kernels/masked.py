@@ -20,7 +20,7 @@ from normlib.kernels.tiles import (
     Lanes,
     per_channel,
     per_thread,
-    read,
+    take,
     zeros,
 )
 
@@ -46,7 +46,7 @@ def sum_tiles(
     sum_d_d = sum_d
     waiting = tl.full((), 1, tl.int1)
     for index in tl.range(first, last, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
+        tile = take(job, held, index, NEEDED_AGAIN, ptr, num, cfg)
         x = tile.x.to(cfg.dtype)
         counted = per_thread(tile.valid.to(cfg.dtype), cfg)
         count += counted

@@ -9,8 +9,11 @@ pair    Split in two launches: every program that applies has first combined its
         tile must hold whole groups.
 lag     The three stages of split in one launch, close enough behind each other that the second
         read of the input comes from the L2 cache.
+
+A sixth, which keeps its tiles in shared memory, is in `parked`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -48,15 +51,18 @@ SUMMED, COMBINED = tl.constexpr(1), tl.constexpr(2)
 COUNTER_STRIDE, ROW_BLOCK = tl.constexpr(geometry.COUNTER_STRIDE), tl.constexpr(geometry.ROW_BLOCK)
 
 
-def kernel(function: Any) -> Any:
-    """``triton.jit``, under a name that tells a profile's reader the pass too."""
+def name_in_a_profile(kernel: str) -> Callable[[Any], str]:
+    """A name that tells a profile's reader the pass too."""
 
     def name(specialization: Any) -> str:
         steps = specialization.constants["cfg"].steps
-        parts = "normlib", steps and steps.name, function.__name__.removesuffix("_kernel")
-        return "_".join(filter(None, parts))
+        return "_".join(filter(None, ("normlib", steps and steps.name, kernel)))
 
-    return triton.jit(function, repr=name)
+    return name
+
+
+def kernel(function: Any) -> Any:
+    return triton.jit(function, repr=name_in_a_profile(function.__name__.removesuffix("_kernel")))
 
 
 @triton.jit

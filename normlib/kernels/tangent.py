@@ -15,6 +15,7 @@ from normlib.kernels.algebra import formulas
 from normlib.kernels.arguments import Pass, Pointers, Tile, Tiles
 from normlib.kernels.backward import set_means
 from normlib.kernels.channels import Channel, add, load_partials, rstd_of
+from normlib.kernels.dialect import filled, zeros_like
 from normlib.kernels.forward import part_sizes, set_moments, shifted, statistics, update_running
 from normlib.kernels.tiles import (
     LAST_USE,
@@ -27,8 +28,8 @@ from normlib.kernels.tiles import (
     per_channel,
     per_set,
     per_thread,
-    read,
     set_lanes,
+    take,
     write,
     write_signs,
     zeros,
@@ -75,12 +76,12 @@ def sum_tiles(
     """Each channel's mean, m2, sum_u and comoment over the job's tiles."""
     lanes, first, last = job
     if cfg.tile.rows:  # a channel of one element is its own mean
-        row = read(ptr, num, lanes, first, NEEDED_AGAIN, cfg) if held is None else held
+        row = take(job, held, first, NEEDED_AGAIN, ptr, num, cfg)
         return row.x.to(cfg.dtype), zeros(cfg), tangent_of_input(row, channel, ptr, cfg), zeros(cfg)
-    pivot = tl.full(lanes.live.shape, 0.0, cfg.dtype)
+    pivot = filled(lanes.live.shape, 0.0, cfg.dtype, cfg)
     sums = (per_thread(zeros(cfg), cfg),) * 4
     for index in tl.range(first, last, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, index, NEEDED_AGAIN, cfg) if held is None else held
+        tile = take(job, held, index, NEEDED_AGAIN, ptr, num, cfg)
         x, u = tile.x.to(cfg.dtype), tangent_of_input(tile, channel, ptr, cfg)
         if index == first:
             pivot = per_channel(x, cfg) / elements(num, lanes.c, first, first + 1, cfg)
@@ -121,7 +122,7 @@ def combine(
     shares = formulas.tangent_shares(sum_u, comoment, rstd, channel.size)
     mean_u, mean_u_xhat = set_means(shares, rstd, ptr, num, lanes, cfg)
     if not cfg.spec.centered:
-        zero = tl.zeros_like(mean_u)
+        zero = zeros_like(mean_u, cfg)
         mean_u, mean_u_xhat = formulas.uncentered_backward_means(zero, mean_u, mean_u_xhat)
     return (mean, var, mean_u, mean_u_xhat), ()
 
@@ -143,7 +144,7 @@ def apply(
     of = formulas.ddy_coefficients(rstd, gamma, channel.ddgamma, channel.ddbeta, means[2], means[3])
 
     for step in tl.range(0, last - first, num_stages=cfg.tile.stages):
-        tile = read(ptr, num, lanes, last - 1 - step, LAST_USE, cfg) if held is None else held
+        tile = take(job, held, last - 1 - step, LAST_USE, ptr, num, cfg)
         x = tile.x.to(cfg.dtype)
         z = formulas.scale_and_shift(x, mean, rstd, gamma, beta)
         xhat = formulas.normalize(x, mean, rstd)

@@ -14,6 +14,7 @@ import triton.language as tl
 from normlib.core import geometry
 from normlib.core.geometry import Numbers
 from normlib.kernels.arguments import LARGE_INPUTS, Pointers, Tile, Tiles, places
+from normlib.kernels.dialect import CHANNELS, POSITIONS, along, bit_numbers, filled, laid_out
 
 # Hints for the L2 cache. It should keep what will be read again, and nothing else.
 # Prefetching into it gained too little on an H100 to be worth its code.
@@ -60,8 +61,8 @@ LARGE_PLACES, LARGE_COUNT = tl.constexpr(places(LARGE_INPUTS)), tl.constexpr(len
 @triton.jit
 def channel_lanes(num: Numbers, row: Tile, block: Tile, cfg: tl.constexpr) -> Lanes:
     """A tile's consecutive columns of one sample. Groups may straddle them."""
-    n = tl.full((1, 1, 1), row, cfg.index)
-    column = block * cfg.tile.C + tl.arange(0, cfg.tile.C)[None, :, None]
+    n = filled((1, 1, 1), row, cfg.index, cfg)
+    column = block * cfg.tile.C + along(CHANNELS, cfg.tile.C, cfg)
     return Lanes(row, block, n, channel_in(column, num, cfg), column, column < num.width, True)
 
 
@@ -113,7 +114,7 @@ def set_lanes(num: Numbers, cfg: tl.constexpr) -> Tile:
         # This changes no value. It tells the compiler that sets start where vectors do.
         return cfg.K * num.fold // cfg.tile.vector * cfg.tile.vector
     else:
-        return tl.full((), cfg.K, tl.int32)
+        return tl.cast(cfg.K, tl.int32)
 
 
 @triton.jit
@@ -147,7 +148,7 @@ def locate(num: Numbers, lanes: Lanes, index: Tile, cfg: tl.constexpr) -> Tiles:
         n = index // across * cfg.tile.N + tl.arange(0, cfg.tile.N)[:, None, None]
         mask = mask & (n < num.N)
         index = index % across
-    s = index * cfg.tile.S + tl.arange(0, cfg.tile.S)[None, None, :]
+    s = index * cfg.tile.S + along(POSITIONS, cfg.tile.S, cfg)
     if cfg.channels_last:
         offsets = (n * num.S + s) * num.width + lanes.column
     elif cfg.window:
@@ -211,7 +212,8 @@ def channel_size(num: Numbers, cfg: tl.constexpr) -> Tile:
 
 @triton.jit
 def zeros(cfg: tl.constexpr) -> Tile:
-    return tl.full((cfg.tile.N, cfg.tile.C, cfg.tile.S), 0.0, cfg.dtype)
+    SHAPE: tl.constexpr = cfg.tile.N, cfg.tile.C, cfg.tile.S
+    return filled(SHAPE, 0.0, cfg.dtype, cfg)
 
 
 @triton.jit
@@ -226,7 +228,8 @@ def per_thread(tile: Tile, cfg: tl.constexpr) -> Tile:
     if cfg.NEIGHBOURS > 1:
         return tl.sum(tl.reshape(tile, (N, C, cfg.tile.S // cfg.NEIGHBOURS, cfg.NEIGHBOURS)), 3)
     else:
-        return tl.sum(tl.reshape(tile, (N, C, cfg.ROUNDS, cfg.tile.S // cfg.ROUNDS)), 2)
+        rounds = tl.reshape(tile, (N, C, cfg.ROUNDS, cfg.tile.S // cfg.ROUNDS))
+        return laid_out(tl.sum(rounds, 2), cfg)
 
 
 @triton.jit
@@ -239,7 +242,9 @@ def over_rows(tile: Tile, cfg: tl.constexpr) -> Tile:
 @triton.jit
 def per_channel(tile: Tile, cfg: tl.constexpr) -> Tile:
     """Add up each channel's elements."""
-    if cfg.spec.pooled and cfg.tile.N > 1:
+    if cfg.gluon is not None:
+        return cfg.gluon.per_channel(tile, cfg)
+    elif cfg.spec.pooled and cfg.tile.N > 1:
         if cfg.tile.C == 1:  # one sum over everything: each costs a trip through shared memory
             return tl.sum(tile, keep_dims=True)
         else:
@@ -257,7 +262,7 @@ def per_set(values: Tile, lanes: Lanes, cfg: tl.constexpr) -> Tile:
         values = tl.where(lanes.live, values, 0.0)
         if cfg.tile.rows:
             values = tl.sum(values, 1, keep_dims=True)
-        elif GROUPS <= cfg.tile.S:
+        elif GROUPS <= cfg.tile.S and cfg.gluon is None:
             # The reshape below can make the compiler give every thread all of a tile's
             # positions. So it is kept for tiles that have few.
             lane = tl.arange(0, values.shape[1])[None, :, None]
@@ -267,7 +272,7 @@ def per_set(values: Tile, lanes: Lanes, cfg: tl.constexpr) -> Tile:
         else:
             groups = tl.reshape(values, (values.shape[0], GROUPS, cfg.PADDED_K))
             totals = tl.broadcast_to(tl.sum(groups, 2, keep_dims=True), groups.shape)
-            values = tl.reshape(totals, values.shape)
+            values = laid_out(tl.reshape(totals, values.shape), cfg)
     return values
 
 
@@ -293,7 +298,7 @@ def only_valid(tiles: Tiles, valid: Tile) -> Tiles:
 def locate_signs(num: Numbers, lanes: Lanes, index: Tile, cfg: tl.constexpr) -> Tiles:
     """The offsets of the bytes that hold a channels-last tile's signs, and which of them exist."""
     _, _live, n, s = locate(num, lanes, index, cfg)
-    byte = lanes.block * (cfg.tile.C // BITS) + tl.arange(0, cfg.tile.C // BITS)[None, :, None]
+    byte = lanes.block * (cfg.tile.C // BITS) + along(CHANNELS, cfg.tile.C // BITS, cfg)
     width = num.width // BITS
     return (n * num.S + s) * width + byte, (n < num.N) & (s < num.S) & (byte < width)
 
@@ -303,7 +308,7 @@ def read_signs(ptr: Pointers, num: Numbers, lanes: Lanes, index: Tile, cfg: tl.c
     """1 where z was above zero, and 0 elsewhere."""
     offsets, exists = locate_signs(num, lanes, index, cfg)
     packed = tl.load(ptr.signs + offsets, exists, 0).to(tl.int32)
-    bits = packed[:, :, None, :] >> tl.arange(0, BITS)[None, None, :, None] & 1
+    bits = packed[:, :, None, :] >> bit_numbers(BITS, cfg) & 1
     return tl.reshape(bits, (cfg.tile.N, cfg.tile.C, cfg.tile.S))
 
 
@@ -315,7 +320,7 @@ def write_signs(
         bits = tl.reshape(
             tl.where(z <= 0, 0, 1), (cfg.tile.N, cfg.tile.C // BITS, BITS, cfg.tile.S)
         )
-        packed = tl.sum(bits << tl.arange(0, BITS)[None, None, :, None], 2)
+        packed = laid_out(tl.sum(bits << bit_numbers(BITS, cfg), 2), cfg)
         offsets, exists = locate_signs(num, lanes, index, cfg)
         tl.store(ptr.signs + offsets, packed.to(tl.uint8), exists)
 
@@ -342,11 +347,35 @@ def read(
 
 
 @triton.jit
-def store(pointer: Tile, offsets: Tile, value: Tile, mask: Tile) -> None:
+def take(
+    job: Job,
+    held: Inputs,
+    index: Tile,
+    HINT: tl.constexpr,
+    ptr: Pointers,
+    num: Numbers,
+    cfg: tl.constexpr,
+) -> Inputs:
+    """Tile number `index` of a job: from memory, unless the schedule holds it.
+
+    `held` is the job's only tile, in registers, or else the parked schedule's ring of tiles.
+    """
+    if held is None:
+        return read(ptr, num, job.lanes, index, HINT, cfg)
+    elif cfg.gluon is not None:
+        return cfg.gluon.take(held, job, index, -1 if HINT == LAST_USE else 1, ptr, num, cfg)
+    else:
+        return held
+
+
+@triton.jit
+def store(
+    pointer: Tile, offsets: Tile, value: Tile, mask: Tile, HINT: tl.constexpr = LAST_USE
+) -> None:
     if pointer is not None:
         if pointer.dtype.element_ty != tl.float64:
             value = value.to(tl.float32)  # the interpreter cannot round float64 to bfloat16
-        tl.store(pointer + offsets, value, mask, eviction_policy=LAST_USE)
+        tl.store(pointer + offsets, value, mask, eviction_policy=HINT)
 
 
 @triton.jit
@@ -354,6 +383,7 @@ def write(pointer: Tile, value: Tile, tile: Inputs, cfg: tl.constexpr) -> None:
     """Store a result for the elements of `tile`, if it is wanted."""
     if cfg.spec.masked:
         value = tl.where(tile.valid, value, 0.0)
-    store(pointer, tile.offsets, value, tile.wide)
+    HINT: tl.constexpr = NEEDED_AGAIN if cfg.tile.one_turn else LAST_USE  # measured
+    store(pointer, tile.offsets, value, tile.wide, HINT)
     if cfg.window:  # in every tile: keeping this to a plane's first and last gained too little
         store(pointer, tile.offsets, value, tile.exists & ~tile.wide)

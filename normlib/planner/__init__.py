@@ -5,12 +5,12 @@ views      other ways to see the same memory, which allow wider loads
 tuning     the measured constants that are worth measuring again on another GPU
 tiles      how large a tile may be, in any schedule
 plan       the result, and what every schedule provides to make it
-rows, whole, pair, lag, split
+rows, whole, parked, pair, lag, split
            one schedule each, in the order in which they are tried. Whole has a file of tiles for
            each layout
 
-Every time behind these rules was taken on an H100. "Measured" marks a number that was kept because
-it was fastest there, with no cause established.
+The times behind these rules were taken on an H100, unless a file says otherwise. "Measured" marks a
+number that was kept because it was fastest there, with no cause established.
 
 Each of these words has one meaning in the planner:
 
@@ -34,7 +34,7 @@ Some names that the kernels or stored files fix say "row" for something else. `N
 
 from collections.abc import Hashable, Iterable
 
-from normlib.planner import lag, pair, rows, split, whole
+from normlib.planner import lag, pair, parked, rows, split, whole
 from normlib.planner.plan import Launch, Plan, Schedule
 from normlib.planner.problem import H100, Device, Problem, describe
 from normlib.planner.tiles import covers_window, stays_in_bounds
@@ -44,7 +44,7 @@ __all__ = ["H100", "Device", "Plan", "Problem", "choose", "describe", "folded"]
 
 # Each of these can run any problem, if it is forced to.
 SCHEDULES: dict[str, Schedule] = {"whole": whole, "lag": lag, "split": split}
-EVERY_SCHEDULE: dict[str, Schedule] = {"rows": rows, "pair": pair, **SCHEDULES}
+EVERY_SCHEDULE: dict[str, Schedule] = {"rows": rows, "parked": parked, "pair": pair, **SCHEDULES}
 
 WIDEST_GROUP = 16384  # channels: one program must hold a sum for each
 MOST_PROGRAMS = 2**31 - 1  # CUDA's limit for one launch
@@ -71,6 +71,8 @@ def first_fit(p: Problem, device: Device, schedule: str | None) -> Plan:
             schedule, reason = "rows", "each set is a row, with a weight for each element"
         elif not (shared := whole.refusal(p, device)):
             schedule, reason = "whole", "one program can take a whole set"
+        elif not parked.refusal(p, device):
+            schedule, reason = "parked", f"{shared}, and they can wait in shared memory"
         elif not pair.refusal(p, device):
             schedule, reason = "pair", f"{shared}, and their parts are few"
         elif not (twice := lag.refusal(p, device)):

@@ -22,12 +22,13 @@ class Device(NamedTuple):
     shared_bytes: int  # the most shared memory for one program
     early_launch: bool = False  # whether a kernel can be started while the one before it ends
     tanh: bool = False  # whether it has an instruction for tanh
+    parks: bool = False  # whether it can run the parked schedule: NVIDIA's GPUs, with Gluon
     most_warps: int = 2**36  # in one launch; the default is more than any launch has
     warp: int = 32  # threads in a warp. The interpreter claims more, to run fewer, larger programs
     tuning: Tuning = Tuning()
 
 
-H100 = Device(sms=132, l2_bytes=50 * MIB, shared_bytes=227 * KIB, early_launch=True, tanh=True)
+H100 = Device(132, 50 * MIB, 227 * KIB, early_launch=True, tanh=True, parks=True)
 
 
 class Problem(NamedTuple):
@@ -48,6 +49,7 @@ class Problem(NamedTuple):
     gated: bool = False  # whether a curved activation adds much arithmetic for each element
     extra: tuple[int, ...] = ()  # the itemsizes of the tensors that a residual adds to those read
     masked: bool = False
+    reads_signs: bool = False  # whether it reads a bit for each element too
     per_sample: bool = False  # whether gamma and beta are (N, C)
     sums: bool = True  # false if statistics are frozen, and no parameter's gradient is wanted
     applies: bool = True  # false if only parameters' gradients are wanted

@@ -81,34 +81,43 @@ def in_pieces(p: Problem, device: Device) -> Plan:
     return with_turns(Plan("rows", p, t, combine=whole_row), device, count_turns(p, device, t))
 
 
-LEAST_FULL = 0.6  # measured: the share of a tile's lanes that layer norm must fill for one turn
+# Measured on an H200. The first two are shares of a tile's lanes that a row fills.
+MOSTLY_FULL, NEARLY_FULL = 2 / 3, 0.9
+WIDEST_ONE_TURN_LAYER_NORM = 4096
 
 
 def suits_one_turn(p: Problem, device: Device) -> bool:
     """Whether a forward should have a program for each tile.
 
     Such programs start wherever there is room, so none is left with a long tail of work. But each
-    loads and converts the weights afresh. In layer norm, that is more arithmetic than the wait for
-    memory can hide if many lanes are empty, or if a row fills a multiprocessor by itself.
+    loads and converts the weights afresh. That is more arithmetic than the wait for memory can
+    hide if many lanes are empty, or if a row of layer norm fills much of a multiprocessor.
     """
     if pressure(p) or p.folded or p.gated:
         return False
-    if not p.centered or not p.wide_loads or is_narrow(p, device):
+    if not p.wide_loads or is_narrow(p, device):
         return True
-    lanes = ceil_pow2(p.K)
-    fits_a_warp = lanes <= device.tuning.row_elements[0] * device.warp
-    least = 2 / 3 if fits_a_warp else LEAST_FULL
-    return p.K >= least * lanes and lanes <= device.tuning.widest_held_row
+    t = tile(p, device)
+    if t.warps < USUAL_WARPS:
+        return p.K >= MOSTLY_FULL * t.C
+    return not p.centered or t.C <= WIDEST_ONE_TURN_LAYER_NORM
 
 
 def one_turn_tile(p: Problem, device: Device) -> Tiling:
-    """A wide row's weights are loaded only once its sums are done, so that more programs fit."""
+    """A GPU starts programs too slowly for a single warp's usual tile, so that one is made larger.
+
+    A wide row's weights are loaded only once its sums are done, so that more programs fit.
+    """
     t = tile(p, device)._replace(stages=1, one_turn=True)
     if is_narrow(p, device):  # measured
         return t._replace(N=cdiv(t.N, 2)) if p.wide_loads else t
-    if not p.wide_loads:  # each weight is a load of its own, so two rows share them
-        return t._replace(N=fit(p.N, 2 * t.N)) if t.warps <= USUAL_WARPS else t
-    return t._replace(reloads=t.N == 1)
+    if t.warps == 1 and p.wide_loads and (t.N > 1 or p.K < NEARLY_FULL * t.C):
+        return t._replace(N=fit(p.N, 2 * t.N), reloads=True)
+    warps = max(t.warps, USUAL_WARPS)
+    rows = t.N * warps // t.warps
+    if not p.wide_loads and warps == USUAL_WARPS:  # each weight is a load, so two rows share it
+        rows *= 2
+    return t._replace(N=fit(p.N, rows), warps=warps, reloads=p.wide_loads)
 
 
 def pressure(p: Problem) -> int:

@@ -84,6 +84,12 @@ class Tuning(NamedTuple):
     # A wider row is cut into pieces of this many elements.
     row_piece: int = 512
 
+    # PARKED
+    # The most that a pass reads, as a share of L2. What is not parked must stay there.
+    parked_share: float = 1.0
+    # A tile's size in each tensor that it reads, or in all together if the input is tiny.
+    parked_tile_bytes: int = 8 * KIB
+
     # PAIR
     # From this size of input on, split's larger tiles repay its third launch.
     pair_bytes: int = 8 * MIB

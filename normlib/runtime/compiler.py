@@ -28,7 +28,7 @@ from normlib.kernels.masked import MASKED_FORWARD
 from normlib.kernels.tangent import WITH_TANGENT
 from normlib.planner.lag import CLEAR
 from normlib.planner.problem import Device
-from normlib.runtime import widening
+from normlib.runtime import parking, widening
 from normlib.runtime.tuned import chosen_tuning
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -61,7 +61,7 @@ class Kernel(NamedTuple):
 
     @property
     def function(self) -> Any:
-        return getattr(schedules, f"{self.name}_kernel")
+        return getattr(parking.module() if self.cfg.gluon else schedules, f"{self.name}_kernel")
 
 
 @cache
@@ -73,6 +73,8 @@ def settle_hashes() -> None:
     kernels = [function for name, function in vars(schedules).items() if name.endswith("_kernel")]
     hash_of(*kernels)
     repr((STEPS, COMPILED, QUICK))
+    if parked := parking.module():
+        hash_of(parked.parked_kernel, *vars(parked.GLUON).values())
 
 
 def source(kernel: Kernel) -> ASTSource:
@@ -98,6 +100,8 @@ def source(kernel: Kernel) -> ASTSource:
         if name in wide and dtype is not None:
             multiples[0, i] = min(16, cfg.tile.vector * dtype.itemsize)
     attributes = {path: [["tt.divisibility", n]] for path, n in multiples.items()}
+    if cfg.gluon:
+        return parking.source(kernel.function, signature, constants, attributes)
     kind = widening.WidenedSource if widening.NEEDED else ASTSource
     return kind(kernel.function, signature, constants, attributes)
 
@@ -109,6 +113,8 @@ def compile_for(kernel: Kernel, target: Any) -> Any:
         options["maxnreg"] = kernel.cfg.tile.registers
     if kernel.cfg.early_launch:
         options["launch_pdl"] = True
+    if kernel.cfg.gluon:
+        options["launch_cooperative_grid"] = True
     return triton.compile(source(kernel), target=target, options=options)
 
 
@@ -153,7 +159,7 @@ def hardware_of(gpu: int) -> Device:
     device = Device(facts.multi_processor_count, facts.L2_cache_size, shared)
     if amd:  # it counts a launch's threads in 32 bits
         return device._replace(most_warps=(2**32 - 1) // facts.warp_size)
-    return device._replace(early_launch=facts.major >= 9, tanh=True)
+    return device._replace(early_launch=facts.major >= 9, tanh=True, parks=True)
 
 
 def try_out(gpu: int) -> None:

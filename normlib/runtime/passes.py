@@ -1,6 +1,7 @@
 """Run a pass in the kernels. `normlib.torch_path.run` has the same interface."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -37,6 +38,7 @@ from normlib.core.operands import (
 )
 from normlib.core.torch_internals import current_device
 from normlib.kernels.arguments import WIDELY_READ
+from normlib.runtime import parking
 from normlib.runtime.compiler import STEPS, device_of
 from normlib.runtime.prepared import Chooser, Prepared
 
@@ -86,18 +88,26 @@ def launch(
         with torch.cuda.device(gpu):
             return launch(signature, call, given, wanted, exchange)
 
-    addresses = [t.data_ptr() for t in given.values()]
-    misalignments = [address % 16 for address in addresses]
+    addresses = [*map(Tensor.data_ptr, given.values())]
+    # Nearly always there are none, and gcd finds that out in a third of the time.
+    misalignments = () if math.gcd(16, *addresses) == 16 else [a % 16 for a in addresses]
     key = signature, call.spec, wanted, exchange is None, gpu, x.shape, *given, *misalignments
     prepared = _prepared.find(key, given)
     if prepared is None:
         tidy = readable(call, given)
         if any(tidy[name] is not t for name, t in given.items()):
             return launch(signature, call, tidy, wanted, exchange)
-        aligned = all(t.data_ptr() % 16 == 0 for name, t in given.items() if name in WIDELY_READ)
+        wide = *WIDELY_READ, "signs"
+        aligned = all(t.data_ptr() % 16 == 0 for name, t in given.items() if name in wide)
         prepared = Prepared(STEPS[signature], call, given, wanted, aligned, device_of(gpu), _choose)
         _prepared.keep(key, given, prepared)
-    return prepared.run(given, addresses, (call.eps, call.momentum, call.negative_slope), exchange)
+    floats = call.eps, call.momentum, call.negative_slope
+    try:
+        return prepared.run(given, addresses, floats, exchange)
+    except Exception as error:
+        if prepared.plan.schedule != "parked" or not parking.gives_up_after(error):
+            raise
+    return launch(signature, call, given, wanted, exchange)
 
 
 def readable(call: Call, given: Tensors) -> Tensors:

@@ -21,6 +21,7 @@ from normlib.kernels.arguments import LARGE, POINTERS, Config, Pass, Pointers
 from normlib.planner import Device, Plan, Problem
 from normlib.planner.problem import describe
 from normlib.planner.tuning import Tuning
+from normlib.runtime import parking
 from normlib.runtime.compiler import INTERPRETED, LONG_PARAMETERS, Kernel, load
 
 # Below 2**31, because the masked lanes of a last tile count on past the end.
@@ -52,6 +53,7 @@ def problem_of(
         and not (spec.activation == "silu" and is_quick(steps, dtypes, device)),
         extra=tuple(dtypes[name].itemsize for name in ONLY_WITH_A_RESIDUAL if name in dtypes),
         masked=spec.masked,
+        reads_signs="signs" in given,
         per_sample=bool(per_sample),
         sums=bool(gradients) or not spec.frozen,
         applies=applies,
@@ -111,6 +113,8 @@ class Prepared:
         dtypes = {name: t.dtype for name, t in given.items()}
         dtypes |= {pointer_of[name]: dtype for name, (_, _, dtype) in outputs.items()}
 
+        if device.parks and not parking.is_possible():
+            device = device._replace(parks=False)
         problem = problem_of(steps, call, given, wanted, dtypes, aligned, device)
         plan = choose(problem, device)
         if spec.keeps_signs and min(t.C for t in (plan.tile, plan.apply) if t) < SIGNS_IN_A_BYTE:
@@ -164,6 +168,8 @@ class Prepared:
                 used = {"counters": torch.int32}
             elif launch.kernel != "add_rows":
                 cfg = replace(cfg, combine=launch.combine, **for_tiles)
+            if launch.kernel == "parked":
+                cfg = replace(cfg, gluon=parking.module().GLUON)
             if launch.kernel == "apply" and cfg.writes_dz_first:  # as if there were no activation
                 cfg = replace(cfg, activation=None)
                 used = {

@@ -75,7 +75,7 @@ def searched(us, halves=("tune",), seconds=10**6, earlier=()):
             timed.extend((task, candidates.key_of(plan)) for plan in plans)
             yield (task, plans), [us(task, plan) for plan in plans]
 
-    widths = {"tune": (512, 1024, 2048), "report": (768, 1152, 1280)}
+    widths = {"tune": (1024, 2048, 4096), "report": (2560, 3072, 3584)}
     tasks = [
         Task(cases.shaped("rms", f"16384x{width}"), "forward", half)
         for half in halves

@@ -257,24 +257,28 @@ def test_dynamo_does_not_look_at_the_imported_modules(in_torch_ops):
     assert not [name for name in names if ".sys" in name]
 
 
-def test_the_backward_takes_both_gradients_of_a_blocks_output():
+@pytest.mark.parametrize("schedule", ["split", pytest.param("parked", marks=pytest.mark.gpu)])
+def test_the_backward_takes_both_gradients_of_a_blocks_output(schedule):
+    C = 8 if schedule == "split" else 32  # parked copies the signs in words of 32
+
     class Residual(nn.Module):
         def __init__(self):
             super().__init__()
-            self.body = nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8))
+            self.body = nn.Sequential(nn.Conv2d(C, C, 1), nn.BatchNorm2d(C))
 
         def forward(self, x):
             return (self.body(x) + x).relu()
 
     model = nn.Sequential(Residual(), Residual()).to(DEVICE, memory_format=torch.channels_last)
-    twin, x = copy.deepcopy(model), with_layout(randn((3, 8, 5, 5)), "channels_last")
+    twin, x = copy.deepcopy(model), with_layout(randn((3, C, 5, 5)), "channels_last")
     call = torch.compile(model, backend="normlib", options={"compile_threads": 1})
-    with forcing("split") as passes, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with forcing(schedule) as passes, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         actual, expected = step(call, x, model.parameters()), step(twin, x, twin.parameters())
     assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     backwards = [p.kernels[0] for p in passes if p.kernels[0].cfg.steps.name == "backward"]
     assert [kernel.dtypes.other_dy for kernel in backwards] == [None, torch.float32]
-    assert all(kernel.dtypes.signs and kernel.cfg.writes_dz_first for kernel in backwards)
+    assert all(kernel.dtypes.signs for kernel in backwards)
+    assert all(k.cfg.writes_dz_first if schedule == "split" else k.cfg.gluon for k in backwards)
 
 
 RESETS = """

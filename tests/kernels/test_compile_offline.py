@@ -111,7 +111,9 @@ def kernels(case, device, names=PASSES):
 
 
 def device_for(target):
-    return H100._replace(early_launch=target in ("sm_90", "sm_100"), tanh=target != "gfx942")
+    return H100._replace(
+        early_launch=target in ("sm_90", "sm_100"), tanh=target != "gfx942", parks=False
+    )
 
 
 def compile_everything(argument):
@@ -146,6 +148,20 @@ def compile_a_whole_block(target):
     for kernel in found:
         compile_for(kernel, TARGETS[target])
     return sorted({name for k in found for name, dtype in k.dtypes._asdict().items() if dtype})
+
+
+def compile_parked(sm):
+    """The most shared memory that its kernels take, on the ways that differ most."""
+    half = {"dtype": torch.float16, "layout": CL}
+    device = gpu(int(sm))._replace(parks=True, l2_bytes=H100.l2_bytes)
+    padded = Case("group", (4, 320, 4096), 32, activation="silu", **half)
+    found = [kernel for kernel in kernels(padded, device, PASSES[:2]) if kernel.cfg.gluon]
+    x = torch.empty(8, 56, 56, 64, dtype=torch.half, device="meta").movedim(-1, 1)
+    weight = x.new_empty(64).requires_grad_()
+    block = Arguments("batch_norm", x, weight=weight, training=True, activation="relu", residual=x)
+    found += [runtime.preview(check(block), device)[name].kernels[0] for name in PASSES[:2]]
+    assert len(found) == 4 and found[3].cfg.gluon and found[3].cfg.reads_signs
+    return max(compile_for(k, GPUTarget("cuda", int(sm), 32)).metadata.shared for k in found)
 
 
 def ttgir(binary):
@@ -262,7 +278,7 @@ def with_the_compiler(function, argument):
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [sys.executable, __file__, function.__name__, argument]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.returncode == 0 and "leaked" not in done.stderr, done.stderr[-6000:]
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -291,6 +307,13 @@ def test_every_kernel_compiles(target, passes):
 @pytest.mark.parametrize("target", ["sm_90", exhaustive("gfx942")])
 def test_a_whole_block_compiles(target):
     assert {"shift", "slope", "signs"} <= set(with_the_compiler(compile_a_whole_block, target))
+
+
+@pytest.mark.parametrize(
+    "sm", [sm if sm in (86, 90) else exhaustive(sm) for sm in GPUS], ids="sm_{}".format
+)
+def test_the_parked_kernel_compiles_and_leaves_room_for_another(sm):
+    assert 2 * (with_the_compiler(compile_parked, str(sm)) + 1024) <= gpu(sm).shared_bytes + 1024
 
 
 @pytest.mark.parametrize("activation", list(filter(is_curved, ACTIVATIONS)))

@@ -6,6 +6,7 @@ from oracle import DEVICE, DTYPES, KINDS, Case, check
 from plans import forcing, grown, prepared_for
 
 import normlib
+from normlib.planner import H100
 
 HALF, BRAIN, FLOAT, DOUBLE = DTYPES
 CL = "channels_last"
@@ -45,7 +46,7 @@ def test_a_batch_is_counted_once():
 
 def test_it_is_chosen_where_a_launch_costs_more_than_it_loses():
     def schedules(kind, shape):
-        passes = prepared_for(Case(kind, shape, 32, HALF, CL))
+        passes = prepared_for(Case(kind, shape, 32, HALF, CL), H100._replace(parks=False))
         return passes["forward"].plan.schedule, passes["backward"].plan.schedule
 
     assert schedules("batch", (16, 256, 14, 14)) == ("pair", "pair")

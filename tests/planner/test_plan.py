@@ -85,12 +85,12 @@ def test_programs_cover_the_input(schedule, devices):
                 assert num.rows == num.jobs or not t.one_turn, case
                 assert p.K * p.fold % t.vector == 0 and programs == num.rows * num.slabs, case
                 assert num.rows <= num.jobs == cdiv(num.N, t.N), case
-            if kernel in ("sum", "apply", "finish", "lag"):
+            if kernel in ("sum", "apply", "finish", "lag", "parked"):
                 check_tiles(p, t, num)
                 assert p.pooled or t.N == 1, case
                 check_blocks(num, t.C, num.slab_blocks)
                 assert num.jobs == p.samples * num.slabs * num.slab_blocks * num.parts, case
-                assert kernel not in ("sum", "finish") or programs == num.jobs, case
+                assert kernel not in ("sum", "finish", "parked") or programs == num.jobs, case
             if kernel == "finish":  # it combines all of its own channels, in whole groups
                 assert combine.C == t.C and columns(p, combine) == combine.C, case
             if kernel in ("combine", "lag"):
@@ -118,6 +118,24 @@ def test_a_lagged_program_waits_only_for_earlier_tickets():
             assert plan.view.folded != "rows", case
             assert num.slab_combines * columns(plan.view, combine) == num.slab_blocks * t.C, case
     assert {plan.view.folded for _, plan in lagged} == {None, "rows", "planes"}
+
+
+def test_parked_programs_fit_on_half_the_gpu_and_combine_every_set_that_they_touch():
+    rng, plans = random.Random(0), []
+    for _ in range(3000):
+        K, groups = rng.choice([1, 1, 2, 3, 8, 10, 40, 128]), rng.randint(1, 64)
+        shape = rng.choice([1, 2, 8]), K * groups, rng.randint(1000, 30000)
+        p = planner.describe("backward", shape, K, K == 1 and rng.random() < 0.5, True, 2)
+        plans += [plan for plan in [planner.choose(p, H100)] if plan.schedule == "parked"]
+    assert {plan.view.padded for plan in plans} == {False, True}
+    for plan in plans:
+        p, (_, t, programs, num, combine) = plan.view, plan.launches[0]
+        assert programs <= H100.sms and 2 * t.warps * 32 * t.registers <= 65536
+        assert t.stages > 1 and 2 * t.stages * t.elements * p.read_bytes < H100.shared_bytes
+        for first in range(0, num.width, t.C):
+            touched = {column // p.K for column in range(first, min(first + t.C, num.width))}
+            start = first // p.K
+            assert touched <= set(range(start, start + combine.C // ceil_pow2(p.K))), plan
 
 
 def test_a_gated_pass_has_a_lag_tile_at_the_smallest_factor():
@@ -170,8 +188,8 @@ def test_fewer_gradients_cost_no_more_than_all(layout):
         p = planner.describe("backward", shape, K, False, layout == "channels_last", 2)
         p = p._replace(adds_samples=True)
         full, weight = (planner.choose(p._replace(applies=dx), H100) for dx in (True, False))
-        if full.schedule == "pair":  # its second launch gives way to one that only combines
-            assert [launch.kernel for launch in weight.launches] == ["sum", "combine"]
+        if full.schedule in ("pair", "parked"):  # with nothing to apply, these save no launch
+            assert "apply" not in [launch.kernel for launch in weight.launches]
             continue
         assert (weight.schedule, weight.tile) == (full.schedule, full.tile)
         assert weight.scratch == full.scratch and len(weight.launches) <= len(full.launches)

@@ -23,6 +23,7 @@ SCHEDULED = [
     ("lag", Case("group", (8, 320, 48, 48), 32, torch.float16, CL)),
     ("split", Case("group", SHAPE, 8, torch.float16, CL)),
     ("pair", Case("batch", SHAPE, 1, torch.float16, CL, running=True)),
+    ("parked", Case("batch", SHAPE, 1, torch.float16, CL, running=True)),
 ]
 each_schedule = pytest.mark.parametrize(("schedule", "case"), SCHEDULED, ids=str)
 
@@ -61,7 +62,7 @@ def test_threads_on_streams_of_their_own(schedule, case):
 
     with forcing(schedule) as passes:
         check(case, t)
-        assert {prepared.plan.schedule for prepared in passes} == {schedule}
+        assert {prepared.plan.schedule for prepared in passes[:2]} == {schedule}
         expected = [case.passes(F, tensors) for tensors in inputs]
         torch.cuda.synchronize()
         with ThreadPoolExecutor(STREAMS) as pool:

@@ -37,7 +37,8 @@ def preview(case: Case, device: Device) -> list[Any]:
 def checked(case: Case) -> Checked:
     t = reference.make_tensors(case, "meta")
     running, beta = t.gamma if case.op == "batch" else None, None if case.op == "rms" else t.beta
-    a = Arguments(f"{case.op}_norm", t.x, running, running, t.gamma, beta, num_groups=case.groups)
+    x = t.x.requires_grad_()  # what the forward keeps depends on it
+    a = Arguments(f"{case.op}_norm", x, running, running, t.gamma, beta, num_groups=case.groups)
     return check(a._replace(activation=case.activation, residual=t.residual, mask=t.mask))
 
 

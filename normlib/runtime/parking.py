@@ -1,0 +1,54 @@
+"""The parked schedule's kernel, and doing without it.
+
+Gluon is experimental, so a Triton may lack it or have changed it. And a GPU that is shared out may
+refuse a cooperative launch. Either only costs speed: the planner then takes another schedule.
+"""
+
+import importlib
+import sys
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+
+from normlib.core import memo
+
+_has_failed = False
+
+
+@cache
+def module() -> Any:
+    """`kernels.parked`, or None if this Triton cannot import it."""
+    try:
+        return importlib.import_module("normlib.kernels.parked")
+    except (ImportError, AttributeError, TypeError):
+        return None
+
+
+def is_possible() -> bool:
+    return not _has_failed and module() is not None
+
+
+def source(*arguments: Any) -> Any:
+    from triton.experimental.gluon import language
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    # Triton 3.9 never releases this class, and at exit prints a page about all that it refers to.
+    # Python empties the modules that are still held by then, which leaves nothing to report.
+    modules = [module for name, module in sys.modules.copy().items() if "gluon" in name]
+    language.BlockedLayout.modules_to_empty_at_exit = modules
+    return GluonASTSource(*arguments)
+
+
+def gives_up_after(error: Exception) -> bool:
+    """Stop planning this schedule if its kernel could not be compiled or launched. It is a pass's
+    first kernel, so the pass has changed nothing yet, and can be planned and run again."""
+    global _has_failed
+    if _has_failed or isinstance(error, torch.OutOfMemoryError):
+        return False
+    _has_failed = True
+    memo.forget()
+    reason = f"{type(error).__name__}: {error}"
+    warnings.warn(f"normlib does without its parked schedule here. {reason}", stacklevel=1)
+    return True
