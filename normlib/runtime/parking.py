@@ -10,8 +10,6 @@ import warnings
 from functools import cache
 from typing import Any
 
-import torch
-
 from normlib.core import memo
 
 _has_failed = False
@@ -41,14 +39,11 @@ def source(*arguments: Any) -> Any:
     return GluonASTSource(*arguments)
 
 
-def gives_up_after(error: Exception) -> bool:
-    """Stop planning this schedule if its kernel could not be compiled or launched. It is a pass's
+def give_up(error: Exception) -> None:
+    """Stop planning this schedule, whose kernel could not be compiled or launched. It is a pass's
     first kernel, so the pass has changed nothing yet, and can be planned and run again."""
     global _has_failed
-    if _has_failed or isinstance(error, torch.OutOfMemoryError):
-        return False
     _has_failed = True
     memo.forget()
     reason = f"{type(error).__name__}: {error}"
     warnings.warn(f"normlib does without its parked schedule here. {reason}", stacklevel=1)
-    return True

@@ -104,9 +104,12 @@ def launch(
     floats = call.eps, call.momentum, call.negative_slope
     try:
         return prepared.run(given, addresses, floats, exchange)
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
-        if prepared.plan.schedule != "parked" or not parking.gives_up_after(error):
+        if not (prepared.plan.schedule == "parked" and prepared.could_park):
             raise
+        parking.give_up(error)
     return launch(signature, call, given, wanted, exchange)
 
 

@@ -150,18 +150,27 @@ def compile_a_whole_block(target):
     return sorted({name for k in found for name, dtype in k.dtypes._asdict().items() if dtype})
 
 
-def compile_parked(sm):
-    """The most shared memory that its kernels take, on the ways that differ most."""
-    half = {"dtype": torch.float16, "layout": CL}
-    device = gpu(int(sm))._replace(parks=True, l2_bytes=H100.l2_bytes)
-    padded = Case("group", (4, 320, 4096), 32, activation="silu", **half)
-    found = [kernel for kernel in kernels(padded, device, PASSES[:2]) if kernel.cfg.gluon]
+def compile_parked(argument):
+    """For each GPU, the share of a multiprocessor's shared memory that the kernel takes.
+
+    All get the backward of a residual block. The H100 also gets its forward, and padded groups.
+    """
     x = torch.empty(8, 56, 56, 64, dtype=torch.half, device="meta").movedim(-1, 1)
     weight = x.new_empty(64).requires_grad_()
     block = Arguments("batch_norm", x, weight=weight, training=True, activation="relu", residual=x)
-    found += [runtime.preview(check(block), device)[name].kernels[0] for name in PASSES[:2]]
-    assert len(found) == 4 and found[3].cfg.gluon and found[3].cfg.reads_signs
-    return max(compile_for(k, GPUTarget("cuda", int(sm), 32)).metadata.shared for k in found)
+    padded = Case("group", (4, 320, 4096), 32, torch.float16, CL, activation="silu")
+    shares = []
+    for sm in map(int, argument.split()):
+        device = gpu(sm)._replace(parks=True)
+        with runtime.planned_by(chooser("parked")):
+            passes = runtime.preview(check(block), device)
+            found = [passes["backward"].kernels[0]]
+            if sm == 90:
+                found += [passes["forward"].kernels[0], *kernels(padded, device, ["tangent"])]
+        assert found[0].cfg.reads_signs and all(kernel.cfg.gluon for kernel in found)
+        taken = max(compile_for(k, GPUTarget("cuda", sm, 32)).metadata.shared for k in found)
+        shares.append((taken + 1024) / (device.shared_bytes + 1024))  # CUDA keeps 1 KiB of each
+    return shares
 
 
 def ttgir(binary):
@@ -309,11 +318,10 @@ def test_a_whole_block_compiles(target):
     assert {"shift", "slope", "signs"} <= set(with_the_compiler(compile_a_whole_block, target))
 
 
-@pytest.mark.parametrize(
-    "sm", [sm if sm in (86, 90) else exhaustive(sm) for sm in GPUS], ids="sm_{}".format
-)
-def test_the_parked_kernel_compiles_and_leaves_room_for_another(sm):
-    assert 2 * (with_the_compiler(compile_parked, str(sm)) + 1024) <= gpu(sm).shared_bytes + 1024
+@pytest.mark.parametrize("sms", ["90", "80 86 89 100 120"], ids=["sm_90", "the_others"])
+def test_the_parked_kernel_compiles_and_leaves_room_for_another(sms):
+    shares = with_the_compiler(compile_parked, sms)
+    assert len(shares) == len(sms.split()) and max(shares) <= 0.5
 
 
 @pytest.mark.parametrize("activation", list(filter(is_curved, ACTIVATIONS)))
