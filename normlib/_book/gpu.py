@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from normlib import planner
+from normlib._book import grading
 from normlib.bench import contenders, reference, results, timing
 from normlib.bench.cases import Case
 from normlib.bench.measure import observe
@@ -88,12 +89,18 @@ def plan(case: Case, name: str) -> planner.Plan:
 
 
 def check(rung: Rung, name: str, *cases: Case) -> None:
-    """Raise unless the rung computes that pass on every case. Print the largest error."""
+    """Raise unless the rung computes that pass on every case. Print the largest error.
+
+    An answer to an exercise must also launch a Triton kernel, or torch's own norm would pass.
+    """
     errors = []
     for case in cases:
         t = tensors(case)
         with _schedule(rung):
-            errors.append(_checked(_runner(rung, name, t), name, t, reference.expected(name, t)))
+            run = _runner(rung, name, t)
+            errors.append(_checked(run, name, t, reference.expected(name, t)))
+            if callable(rung) and grading.UNDER_WAY.get():
+                grading.launches(run)
     print(f"tested  {name} on {len(cases)} input{'s' * (len(cases) > 1)}: error {max(errors):.0e}")
 
 

@@ -9,6 +9,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,6 +20,8 @@ from normlib._book.numeric import error
 from normlib._book.proof import is_zero
 
 Grader = Callable[..., None]
+
+UNDER_WAY = ContextVar("UNDER_WAY", default=False)  # whether an answer is being graded
 
 
 class WrongAnswer(AssertionError):
@@ -36,6 +39,7 @@ def grader(hint: str) -> Callable[[Grader], Grader]:
                 if not os.environ.get("NORMLIB_BUILDING_SITE"):
                     print("not answered yet")
                 return
+            before = UNDER_WAY.set(True)
             try:
                 # Grading must not change what later cells draw.
                 with torch.random.fork_rng(devices=[]):
@@ -43,6 +47,8 @@ def grader(hint: str) -> Callable[[Grader], Grader]:
                     check(*answers, **named)
             except AssertionError as fault:
                 raise WrongAnswer(f"{fault}. Hint: {hint}") from None
+            finally:
+                UNDER_WAY.reset(before)
             print("correct")
 
         return grade

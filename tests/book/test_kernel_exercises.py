@@ -16,6 +16,10 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="they grade in
 
 BUILD = Path(__file__).parents[2] / "book" / "build"
 
+# Batch norm's right results, with no kernel.
+TORCH_FORWARD = "lambda t: torch.nn.functional.batch_norm(t.x, None, None, t.gamma, t.beta, True)"
+TORCH_BACKWARD = "lambda t: gpu.reference.expected('backward', t)"
+
 # For each grader: a piece of its solution, and a likely mistake to put in its place.
 MISTAKES = {
     "first-kernel": {
@@ -60,6 +64,7 @@ MISTAKES = {
             ("(n < N) & (tile < tiles)", "(n < 1) & (tile < tiles)"),
             ("(n < N) & (tile < tiles)", "(n < N) & (tile < 1)"),
             ("(n < N) & (tile < tiles)", "(n < N) & (rows * tiles + tile < N * C * tiles)"),
+            ("grade_batch_norm(batch_norm)", f"grade_batch_norm({TORCH_FORWARD})"),
         ],
     },
     "ladder-to-engine": {
@@ -77,7 +82,12 @@ MISTAKES = {
     },
     "backward-kernel": {
         "grade_mixed": [("8 / 14", "6 / 10"), ("100 * ", "")],
-        "grade_batch": [("sums.mean(0)", "sums.sum(0)"), ("rstd, average,", "rstd, sums,")],
+        "grade_batch": [
+            ("sums.mean(0)", "sums.sum(0)"),
+            ("rstd, average,", "rstd, sums,"),
+            ("grade_batch(batch_backward)", f"grade_batch({TORCH_BACKWARD})"),
+            ("t.x, t.dy, t.gamma,", "t.x, 1 * t.dy, t.gamma,"),
+        ],
         "grade_relu": [
             ("tl.sum(dz, 1)", "tl.sum(dy, 1)"),
             (" + beta[:, None]", ""),
@@ -101,6 +111,12 @@ MISTAKES = {
             ("c // 8", "33 * (c // 8)"),
         ],
         "grade_rows": [("256", "128"), ("256", "141"), ("256", "512")],
+        "grade_ring": [
+            ("max(tiles - slots, 0)", "tiles - slots"),
+            ("tiles + max", "max"),
+            ("22", "19"),
+            ("22", "32"),
+        ],
     },
     "double-backward-kernel": {
         "grade_no_u": [("ddgamma * r", "gamma * r")],
