@@ -55,6 +55,7 @@ def test_the_benchmark_prints_its_tables_without_matplotlib(tmp_path):
     assert "Geometric means" in result.stdout and '".[plot]"' in result.stdout
 
 
+@pytest.mark.exhaustive  # .ci/newest installs the package too
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     pytest.importorskip("build.env")  # a folder named build would pass for the package itself
     source, site = tmp_path / "source", tmp_path / "site"

@@ -29,7 +29,7 @@ METHOD = (
     "rewrite: the time that a backend takes to rewrite a traced graph, for each of its norms. "
     f"cpu: a module on a CPU input, with 4 threads. {timing.ROUNDS_METHOD}"
 )
-# On an H100, each norm's forward makes one launch on the small input and several on the large one.
+# On an H100, only the large input has sets that programs share, which takes scratch memory.
 SIZES = {"small": "8x64x8x8", "large": "8x64x56x56"}
 EAGER = ("normlib", "torch", "torch_relu")
 ON_CPU = [shaped(op, "16x64x56x56", 32 if op == "group" else None) for op in OPS]

@@ -324,7 +324,9 @@ def test_the_parked_kernel_compiles_and_leaves_room_for_another(sms):
     assert len(shares) == len(sms.split()) and max(shares) <= 0.5
 
 
-@pytest.mark.parametrize("activation", list(filter(is_curved, ACTIVATIONS)))
+@pytest.mark.parametrize(
+    "activation", [a if a == "gelu_tanh" else exhaustive(a) for a in filter(is_curved, ACTIVATIONS)]
+)
 def test_no_float64_constant_is_rounded_to_float32(activation):
     """The compiler does that to a number that is given a name, and the interpreter does not."""
     long = [value for value in with_the_compiler(float64_constants, activation) if value % 0.125]
