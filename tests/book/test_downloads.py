@@ -112,6 +112,7 @@ def cells_of(path):
     return json.loads(path.read_text())["cells"]
 
 
+@pytest.mark.exhaustive
 def test_first_cell_installs_from_git_and_a_chapter_ends_on_a_t4(colab, published, tmp_path):
     repository = tmp_path / "repository"
     shutil.copytree(ROOT / "normlib", repository / "normlib")
@@ -138,6 +139,7 @@ def test_first_cell_installs_from_git_and_a_chapter_ends_on_a_t4(colab, publishe
     assert "Measured just now" not in result.stdout
 
 
+@pytest.mark.exhaustive
 def test_a_failed_install_stops_at_the_first_cell(colab, published):
     result = colab(cells_of(published / "_sources/book/chapter.ipynb"))
     assert result.returncode == 1

@@ -170,6 +170,7 @@ def test_a_name_from_code_leads_to_a_chapter(in_book, query, words):
     assert re.search(words, " ".join(section.text.lower().split()))
 
 
+@pytest.mark.exhaustive
 def test_make_serve(chromium):
     # --old-file: serve what is built, even if a page has been edited since.
     make = ["make", "serve", "PORT=0", f"PYTHON={sys.executable}", "--old-file=_build/html/.built"]

@@ -111,6 +111,7 @@ def test_no_address_no_links(sample):
     assert "git+" not in notebook_text(sample / "_sources/book/chapter.ipynb", "code")
 
 
+@pytest.mark.exhaustive
 def test_address_adds_links(chromium, published):
     site, repository, url = published, REPOSITORY, URL
     html = (site / "book/chapter.html").read_text()
