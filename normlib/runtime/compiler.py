@@ -73,8 +73,6 @@ def settle_hashes() -> None:
     kernels = [function for name, function in vars(schedules).items() if name.endswith("_kernel")]
     hash_of(*kernels)
     repr((STEPS, COMPILED, QUICK))
-    if parked := parking.module():
-        hash_of(parked.parked_kernel, *vars(parked.GLUON).values())
 
 
 def source(kernel: Kernel) -> ASTSource:
@@ -101,6 +99,8 @@ def source(kernel: Kernel) -> ASTSource:
             multiples[0, i] = min(16, cfg.tile.vector * dtype.itemsize)
     attributes = {path: [["tt.divisibility", n]] for path, n in multiples.items()}
     if cfg.gluon:
+        # Not in `settle_hashes`: a change to Gluon can make this raise, and must not stop the rest.
+        hash_of(kernel.function, *vars(cfg.gluon).values())
         return parking.source(kernel.function, signature, constants, attributes)
     kind = widening.WidenedSource if widening.NEEDED else ASTSource
     return kind(kernel.function, signature, constants, attributes)

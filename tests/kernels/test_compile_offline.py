@@ -173,6 +173,15 @@ def compile_parked(argument):
     return shares
 
 
+def compile_with_gluon_changed(name):
+    """The size of a plain kernel's machine code, if one of Gluon's builtins is now a function."""
+    from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+    setattr(async_copy, name, lambda *arguments: None)
+    (kernel, *_) = kernels(MANY_ROWS, H100, ["forward"])
+    return len(compile_for(kernel, TARGETS["sm_90"]).kernel)
+
+
 def ttgir(binary):
     """A widened kernel has it as its source. Any other's source has its constants unfolded."""
     return binary.asm["ttgir" if "ttgir" in binary.asm else "source"]
@@ -331,6 +340,10 @@ def test_no_float64_constant_is_rounded_to_float32(activation):
     """The compiler does that to a number that is given a name, and the interpreter does not."""
     long = [value for value in with_the_compiler(float64_constants, activation) if value % 0.125]
     assert long and not [value for value in long if value == torch.tensor(value).item()]
+
+
+def test_a_change_to_gluon_leaves_the_other_kernels_alone():
+    assert with_the_compiler(compile_with_gluon_changed, "wait_group") > 0
 
 
 def test_a_kernel_is_found_on_disk_whatever_was_compiled_before_it():

@@ -177,7 +177,6 @@ def test_a_kernel_that_does_not_compile_costs_only_speed(planner_would_park, mon
         __getitem__ = __getattr__
 
     monkeypatch.setattr(parking.module(), "parked_kernel", Changed())
-    monkeypatch.setattr(compiler, "settle_hashes", lambda: None)
     monkeypatch.setattr(compiler, "compiled", compiler.compiled.__wrapped__)
     with forcing() as passes, pytest.warns(UserWarning, match="without its parked schedule"):
         check(planner_would_park, order=1)
