@@ -22,8 +22,8 @@ class Tiling(NamedTuple):
     tiny_sets: bool = False  # it holds several samples' groups, or more groups than positions
     rows: bool = False  # each set is a run of memory, and has a lane for each of its elements
     rereads: bool = False  # such a row would not fit in registers, so it is read again from cache
-    reloads: bool = False  # its weights are not held either, but loaded where they are used
-    one_turn: bool = False  # a program takes only one tile of rows, so that loop compiles away too
+    reloads: bool = False  # a row's weights are loaded where they are used, and not held
+    one_turn: bool = False  # a program takes one tile of rows, so the loop over turns compiles away
     piece: bool = False  # the tile is only a piece of each row, whose means are known already
 
     @property

@@ -37,7 +37,7 @@ def recompute(
     tile: Inputs, channel: Channel, ptr: Pointers, num: Numbers, cfg: tl.constexpr
 ) -> Tiles:
     """A tile's xhat, the activation's input z, and dy as it is behind the activation."""
-    # If dy is converted later, lag's double backward takes half as many registers again.
+    # Convert dy here. Done later, it takes lag's double backward from 167 registers to 254.
     x, dy = tile.x.to(cfg.dtype), gradient_of_y(tile, ptr, cfg)
     mean = channel.mean - channel.shift
     if cfg.spec.inplace:

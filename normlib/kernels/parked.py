@@ -42,6 +42,7 @@ from normlib.kernels.schedules import find_job, name_in_a_profile, start
 from normlib.kernels.tiles import LARGE_COUNT, LARGE_PLACES, Inputs, Job, Lanes, locate, zeros
 
 WORD = tl.constexpr(SIGNS_IN_A_WORD)
+# Later versions of Triton have renamed it.
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
@@ -88,13 +89,14 @@ def ask(ring: Ring, job: Job, index: Tile, ptr: Pointers, num: Numbers, cfg: tl.
                 start_copy(ring.large[i].index(slot), source, live & (s < num.S))
         if cfg.reads_signs:
             ask_for_signs(ring.signs.index(slot), job.lanes, index, ptr, num, cfg)
-    # Even with nothing to copy: `take` finds its tile by counting these groups.
+    # Close a group of copies even if it is empty. `take` waits for all but the latest few groups,
+    # so each tile must count as one.
     async_copy.commit_group()
 
 
 @gluon.constexpr_function
 def layout_of_bits(cfg: Any) -> Any:
-    """A tile's layout, with its lanes seen as words by bits."""
+    """A tile's layout, with its lanes split into two axes: the words, and the bits of a word."""
     t = cfg.tile
     words, in_a_word = t.C // SIGNS_IN_A_WORD, SIGNS_IN_A_WORD // t.vector
     threads = [1, words, in_a_word, WARP // (words * in_a_word)]
@@ -152,8 +154,9 @@ def meet() -> None:
     """Wait until every program of the launch is here, and can see what the others stored.
 
     This is CUDA's ``this_grid().sync()``. The driver gives a cooperative launch a word of memory,
-    whose address it leaves in two special registers. The programs' steps add up to 2**31, so the
-    last one flips the word's top bit, and leaves the rest of it as the next launch needs it.
+    whose address it leaves in two special registers. Each program adds 1 to the word, except that
+    program 0 adds whatever brings the total to 2**31. So the word's top bit flips when the last
+    program arrives, and its other bits are then as they were, ready for the next launch.
     """
     workspace = tl.inline_asm_elementwise(
         "{ .reg .b32 low, high; mov.u32 low, %envreg2; mov.u32 high, %envreg1;"

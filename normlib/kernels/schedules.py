@@ -3,7 +3,7 @@
 whole   One program does all three for a few whole sets.
 rows    Whole, for sets that are runs of memory: a program takes many in turn, and keeps their
         weights and dgamma between them. If a row is too wide for that, one launch finds its
-        means, and a second takes it in pieces.
+        means, and a second takes it in pieces. In most forwards, a program takes only one tile.
 split   Three launches, so that many programs can share a set.
 pair    Split in two launches: every program that applies has first combined its own sets, so its
         tile must hold whole groups.
@@ -34,12 +34,12 @@ from normlib.kernels.channels import (
 )
 from normlib.kernels.tiles import (
     LAST_USE,
-    NEEDED_AGAIN,
     Inputs,
     Job,
     Lanes,
     channel_lanes,
     group_lanes,
+    last_hint,
     over_rows,
     read,
     row_lanes,
@@ -125,12 +125,11 @@ def rows_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     GRADIENTS: tl.constexpr = cfg.cost.parameter_gradients
     totals = (over_rows(zeros(cfg), cfg),) * GRADIENTS
     last, step = (first + 1, 1) if cfg.tile.one_turn else (num.jobs, num.rows)
-    HINT: tl.constexpr = NEEDED_AGAIN if cfg.tile.one_turn else LAST_USE  # measured
     for row in tl.range(first, last, step, num_stages=cfg.tile.stages):
         lanes = row_lanes(num, row, group, cfg.tile.N, cfg)
         job = job_of(num, lanes, tl.full((), 0, cfg.index), cfg)
         channel = row_channel(parameters, ptr, num, lanes, cfg)
-        held = None if cfg.tile.rereads else read(ptr, num, lanes, job.first, HINT, cfg)
+        held = None if cfg.tile.rereads else read(ptr, num, lanes, job.first, last_hint(cfg), cfg)
 
         sums = cfg.steps.sum_tiles(job, held, channel, ptr, num, cfg)
         means, gradients = cfg.steps.combine(sums, channel, ptr, num, lanes, cfg)

@@ -23,6 +23,15 @@ LAST_USE = tl.constexpr("evict_first")
 BITS = tl.constexpr(geometry.SIGNS_IN_A_BYTE)
 
 
+@triton.constexpr_function
+def last_hint(cfg: Any) -> Any:
+    """The hint for a tile's last read, and for writing its result.
+
+    Programs that take one tile of rows were measured to be a few percent faster without LAST_USE.
+    """
+    return NEEDED_AGAIN if cfg.tile.one_turn else LAST_USE
+
+
 class Lanes(NamedTuple):
     """The channels that a program holds."""
 
@@ -119,8 +128,9 @@ def set_lanes(num: Numbers, cfg: tl.constexpr) -> Tile:
 
 @triton.jit
 def row_lanes(num: Numbers, row: Tile, group: Tile, ROWS: tl.constexpr, cfg: tl.constexpr) -> Lanes:
-    """One group of a few samples, each as a flat run of memory. Or `group` numbers a row's pieces.
+    """One group of a few samples, each as a flat run of memory.
 
+    If rows are taken in pieces, there is only one group, and `group` is the number of the piece.
     Avoid ``tl.gather`` for its channels' values: Triton 3.6 crashed on a version that used it.
     """
     n = row * ROWS + tl.arange(0, ROWS)[:, None, None]
@@ -264,7 +274,7 @@ def per_set(values: Tile, lanes: Lanes, cfg: tl.constexpr) -> Tile:
             values = tl.sum(values, 1, keep_dims=True)
         elif GROUPS <= cfg.tile.S and cfg.gluon is None:
             # The reshape below can make the compiler give every thread all of a tile's
-            # positions. So it is kept for tiles that have few.
+            # positions. So it is kept for tiles that have few, and for Gluon, which does not.
             lane = tl.arange(0, values.shape[1])[None, :, None]
             member = lane // cfg.PADDED_K == tl.arange(0, GROUPS)[None, None, :]
             totals = tl.sum(tl.where(member, values, 0.0), 1, keep_dims=True)
@@ -359,6 +369,8 @@ def take(
     """Tile number `index` of a job: from memory, unless the schedule holds it.
 
     `held` is the job's only tile, in registers, or else the parked schedule's ring of tiles.
+    The ring fetches ahead, and learns the direction from the hint: a step that sums goes from first
+    to last with NEEDED_AGAIN, and one that applies goes from last to first with LAST_USE.
     """
     if held is None:
         return read(ptr, num, job.lanes, index, HINT, cfg)
@@ -383,7 +395,6 @@ def write(pointer: Tile, value: Tile, tile: Inputs, cfg: tl.constexpr) -> None:
     """Store a result for the elements of `tile`, if it is wanted."""
     if cfg.spec.masked:
         value = tl.where(tile.valid, value, 0.0)
-    HINT: tl.constexpr = NEEDED_AGAIN if cfg.tile.one_turn else LAST_USE  # measured
-    store(pointer, tile.offsets, value, tile.wide, HINT)
+    store(pointer, tile.offsets, value, tile.wide, last_hint(cfg))
     if cfg.window:  # in every tile: keeping this to a plane's first and last gained too little
         store(pointer, tile.offsets, value, tile.exists & ~tile.wide)

@@ -1,13 +1,13 @@
 """Parked: one launch, whose programs keep their tiles in shared memory while they meet.
 
-It serves the first derivatives of channels-last inputs. The programs wait for each other, so
-they must all run at once. There is at most one for each multiprocessor, and each takes only half
-of one. So they still fit while another stream's kernel, such as a collective, occupies a part of
-the GPU and waits for what comes after them.
+It serves the forward, the backward and the tangent of channels-last inputs. The programs wait for
+each other, so they must all run at once. There is at most one for each multiprocessor, and each
+takes only half of one. So they still fit while another stream's kernel, such as a collective,
+occupies a part of the GPU and waits for what comes after them.
 
 Plain Triton can meet too, holding its tile in registers or reading it again from L2. That gained
-only on inputs of a few megabytes. Folding was tried, and its many parts cost what it gained. The
-numbers in this file were measured on an H200.
+only on inputs of a few megabytes. It does not fold, because merging a folded input's many parts
+costs what the wider loads gain. The numbers in this file were measured on an H200.
 """
 
 from collections.abc import Hashable
@@ -22,7 +22,7 @@ from normlib.planner.plan import (
     shared_scratch,
     tilings_in,
 )
-from normlib.planner.problem import SECTOR_BYTES, Device, Problem
+from normlib.planner.problem import DOUBLE_BYTES, SECTOR_BYTES, Device, Problem
 from normlib.planner.tiles import MANY_WARPS, count_tiles, fit
 from normlib.planner.tuning import KIB
 
@@ -31,7 +31,6 @@ RESERVED_BYTES = 6 * KIB  # of a program's shared memory: CUDA's own, and the su
 NARROW, WIDE = 32, 64  # the lanes that a tile may have
 MOST_COMBINE_LANES = 512
 MOST_PARTS = 128  # a few more would take another round of loads to merge
-DOUBLE_BYTES = 8
 
 
 def refusal(p: Problem, device: Device) -> str | None:
@@ -44,7 +43,7 @@ def obstacle(p: Problem, device: Device) -> str | None:
     if not device.parks:
         return "it needs Gluon, and one of NVIDIA's GPUs"
     if not p.channels_last or p.cost.heavy or p.masked or p.itemsize == DOUBLE_BYTES:
-        return "it serves only first derivatives of unmasked channels-last inputs"
+        return "it needs channels-last, and takes no double backward, mask or float64"
     if not (p.sums and p.applies) or p.exchanges:
         return "only split's stages can run apart"
     if p.vector == 1 or p.reads_signs and p.C % SIGNS_IN_A_WORD:
@@ -57,13 +56,18 @@ def obstacle(p: Problem, device: Device) -> str | None:
     return None
 
 
-# All of these were measured. The sizes are multiples of `Tuning.small_bytes`.
 LEAST_BUSY = 0.7  # the share of the multiprocessors' lanes that a large input must fill
-LEAST_FOR_ONE_BLOCK = 1 / 4  # in less, merging a hundred parts costs what the launch saves
-LEAST_WITH_A_DETOUR = 2  # the same for padded groups, or for a second launch that adds dgamma
-MOST_FOR_NARROW = 3  # beyond it, a narrow tile is slower, by NARROW_SPEED
-MOST_FOR_FEW_CHANNELS = 1 / 2  # up to it, threads gain from having fewer sums to add
-NARROW_SPEED = 0.85
+NARROW_SPEED = 0.85  # of a narrow tile beside a wide one, on an input beyond `MOST_FOR_NARROW`
+
+# The next four are sizes of input, as multiples of `Tuning.small_bytes`.
+# The least if all programs share one block, and so each must merge a hundred parts.
+LEAST_FOR_ONE_BLOCK = 1 / 4
+# The least if the combine has more to do: its groups are padded, or a second launch adds dgamma.
+LEAST_WITH_A_DETOUR = 2
+# The most at which a narrow tile is as fast as a wide one.
+MOST_FOR_NARROW = 3
+# The most at which a thread gains from a shorter vector, which leaves it fewer sums to add.
+MOST_FOR_FEW_CHANNELS = 1 / 2
 
 
 def why_it_would_not_gain(p: Problem, device: Device) -> str | None:
@@ -77,8 +81,8 @@ def why_it_would_not_gain(p: Problem, device: Device) -> str | None:
     if not p.small and busy_share(p, device, t.C) < LEAST_BUSY:
         return "too much of the GPU would be idle"
     detour = p.padded or p.adds_samples and p.samples > 1
-    least = LEAST_WITH_A_DETOUR if detour else LEAST_FOR_ONE_BLOCK * (count_blocks(p, t.C) == 1)
-    if p.bytes < least * tuning.small_bytes:
+    size, one_block = p.bytes / tuning.small_bytes, count_blocks(p, t.C) == 1
+    if detour and size < LEAST_WITH_A_DETOUR or one_block and size < LEAST_FOR_ONE_BLOCK:
         return "the input is too small to repay its combine"
     return None
 
@@ -92,7 +96,8 @@ def count_blocks(p: Problem, lanes: int) -> int:
 
 
 def busy_share(p: Problem, device: Device, lanes: int) -> float:
-    """Of the lanes of all the multiprocessors, if each block gets as many programs as it can."""
+    """The share of the GPU that works: every block gets equally many programs, which can leave
+    some multiprocessors idle, and a sample's last block can have empty lanes."""
     parts = device.sms // count_blocks(p, lanes)
     return p.samples * p.C * parts / (device.sms * lanes)
 
@@ -130,7 +135,7 @@ def with_tile(p: Problem, device: Device, t: Tiling) -> Plan:
 
 
 def combine_lanes(p: Problem, t: Tiling) -> int:
-    """Those of all the groups that a tile can touch."""
+    """The lanes that hold every group which one tile can touch."""
     if not p.padded:
         return max(t.C, p.K)
     groups = min(p.groups, cdiv(t.C - 1, p.K) + 1)

@@ -28,7 +28,9 @@ class Plan(NamedTuple):
     view: Problem  # the input as the tiles see it
     tile: Tiling
     job_tiles: int = 1  # tiles that one program takes in turn
-    combine: Tiling | None = None  # a combining program holds C lanes, and loads S parts at once
+    # A combining program holds C lanes, and loads S parts at once. For rows that are taken in
+    # pieces, this is the tile of the launch that finds their means.
+    combine: Tiling | None = None
     apply: Tiling | None = None  # split only: the tile that applies, where `tile` only sums
     margin: int = 0  # lag only: jobs from a slab's combine to its first apply
     reason: str | None = None  # why this schedule was chosen

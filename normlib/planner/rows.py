@@ -13,7 +13,7 @@ from collections.abc import Hashable
 
 from normlib.core.geometry import Tiling, cdiv, ceil_pow2
 from normlib.planner.plan import Launch, Plan, Scratch, add_rows, numbers, tilings_in
-from normlib.planner.problem import MOST_READS, Device, Problem
+from normlib.planner.problem import DOUBLE_BYTES, MOST_READS, Device, Problem
 from normlib.planner.tiles import USUAL_WARPS, fit, looping
 
 # The other schedules that could be faster on rows. In the rest, programs would share a row, and
@@ -104,7 +104,8 @@ def suits_one_turn(p: Problem, device: Device) -> bool:
 
 
 def one_turn_tile(p: Problem, device: Device) -> Tiling:
-    """A GPU starts programs too slowly for a single warp's usual tile, so that one is made larger.
+    """The usual tile, made larger if it has few warps: a GPU cannot start such small programs
+    quickly enough to keep its memory busy.
 
     A wide row's weights are loaded only once its sums are done, so that more programs fit.
     """
@@ -127,9 +128,6 @@ def pressure(p: Problem) -> int:
 
 def is_narrow(p: Problem, device: Device) -> bool:
     return ceil_pow2(p.K * p.fold) <= device.tuning.narrow_row
-
-
-DOUBLE_BYTES = 8  # the itemsize of float64, whose arithmetic takes two registers for each value
 
 
 def tile(p: Problem, device: Device) -> Tiling:

@@ -32,8 +32,9 @@ def source(*arguments: Any) -> Any:
     from triton.experimental.gluon import language
     from triton.experimental.gluon._runtime import GluonASTSource
 
-    # Triton 3.9 never releases this class, and at exit prints a page about all that it refers to.
-    # Python empties the modules that are still held by then, which leaves nothing to report.
+    # Triton 3.9 never frees the class BlockedLayout. So at exit it prints a page of warnings about
+    # "leaked" objects, which that class reaches through its module. Python clears every module
+    # that is still alive at exit, so keeping Gluon's modules alive lets those objects be freed.
     modules = [module for name, module in sys.modules.copy().items() if "gluon" in name]
     language.BlockedLayout.modules_to_empty_at_exit = modules
     return GluonASTSource(*arguments)

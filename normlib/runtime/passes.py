@@ -89,7 +89,7 @@ def launch(
             return launch(signature, call, given, wanted, exchange)
 
     addresses = [*map(Tensor.data_ptr, given.values())]
-    # Nearly always there are none, and gcd finds that out in a third of the time.
+    # Nearly always every address is aligned, and one call of gcd is quicker than a loop.
     misalignments = () if math.gcd(16, *addresses) == 16 else [a % 16 for a in addresses]
     key = signature, call.spec, wanted, exchange is None, gpu, x.shape, *given, *misalignments
     prepared = _prepared.find(key, given)
@@ -97,7 +97,7 @@ def launch(
         tidy = readable(call, given)
         if any(tidy[name] is not t for name, t in given.items()):
             return launch(signature, call, tidy, wanted, exchange)
-        wide = *WIDELY_READ, "signs"
+        wide = *WIDELY_READ, "signs"  # the parked schedule copies the signs in whole words
         aligned = all(t.data_ptr() % 16 == 0 for name, t in given.items() if name in wide)
         prepared = Prepared(STEPS[signature], call, given, wanted, aligned, device_of(gpu), _choose)
         _prepared.keep(key, given, prepared)

@@ -115,7 +115,7 @@ class Prepared:
 
         if device.parks and not parking.is_possible():
             device = device._replace(parks=False)
-        self.could_park = device.parks
+        self.could_park = device.parks  # if not, planning again would change nothing
         problem = problem_of(steps, call, given, wanted, dtypes, aligned, device)
         plan = choose(problem, device)
         if spec.keeps_signs and min(t.C for t in (plan.tile, plan.apply) if t) < SIGNS_IN_A_BYTE:

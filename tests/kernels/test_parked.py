@@ -24,7 +24,7 @@ CASES = [
     case_of("batch", (9, 192, 31, 29)),
     case_of("batch", (9, 72, 31, 29), dtype=FLOAT, activation="gelu"),  # a block is part empty
     case_of("batch", (9, 18, 31, 29), dtype=BRAIN),  # in vectors of two
-    case_of("batch", (64, 58, 32, 32)),  # more parts than it merges at once
+    case_of("batch", (64, 58, 32, 32)),  # too large to park whole
     case_of("batch", (9, 64, 61, 59), activation="relu", residual=HALF),
     case_of("batch", (9, 96, 31, 29), dtype=FLOAT, activation="leaky_relu", residual=HALF),
     case_of("batch", (9, 64, 31, 29), activation="leaky_relu", inplace=True),
@@ -33,7 +33,7 @@ CASES = [
     case_of("group", (2, 128, 61, 59), 32, activation="silu", residual=HALF),
     case_of("group", (3, 64, 61, 59), 8, activation="relu", residual=HALF),
     case_of("group", (2, 320, 41, 39), 32, BRAIN, activation="silu"),  # groups straddle blocks
-    case_of("group", (1, 256, 4099)),  # a group is wider than a block
+    case_of("group", (1, 256, 4099)),  # a group spans blocks, and its merge loops
     case_of("group", (2, 24, 256, 256), 8),  # one block holds all the padded groups
 ]
 
@@ -52,7 +52,7 @@ def test_values(case, sms, monkeypatch):
         check(case, order=1)
     assert parked_passes(passes) == ["forward", "backward"]
     plan = passes[1].plan
-    assert plan.job_tiles > plan.tile.stages or not sms or plan.view.small
+    assert plan.job_tiles > plan.tile.stages or not sms
 
 
 @pytest.mark.gpu

@@ -188,8 +188,11 @@ def test_fewer_gradients_cost_no_more_than_all(layout):
         p = planner.describe("backward", shape, K, False, layout == "channels_last", 2)
         p = p._replace(adds_samples=True)
         full, weight = (planner.choose(p._replace(applies=dx), H100) for dx in (True, False))
-        if full.schedule in ("pair", "parked"):  # with nothing to apply, these save no launch
-            assert "apply" not in [launch.kernel for launch in weight.launches]
+        if full.schedule == "parked":  # it gives way to whatever would run without it
+            assert weight == planner.choose(p._replace(applies=False), H100._replace(parks=False))
+            full = planner.choose(p, H100._replace(parks=False))
+        if full.schedule == "pair":  # its second launch gives way to one that only combines
+            assert [launch.kernel for launch in weight.launches] == ["sum", "combine"]
             continue
         assert (weight.schedule, weight.tile) == (full.schedule, full.tile)
         assert weight.scratch == full.scratch and len(weight.launches) <= len(full.launches)

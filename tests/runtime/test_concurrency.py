@@ -62,7 +62,8 @@ def test_threads_on_streams_of_their_own(schedule, case):
 
     with forcing(schedule) as passes:
         check(case, t)
-        assert {prepared.plan.schedule for prepared in passes[:2]} == {schedule}
+        forced = passes[:2] if schedule == "parked" else passes  # it has no double backward
+        assert {prepared.plan.schedule for prepared in forced} == {schedule}
         expected = [case.passes(F, tensors) for tensors in inputs]
         torch.cuda.synchronize()
         with ThreadPoolExecutor(STREAMS) as pool:
