@@ -35,7 +35,7 @@ RESULTS := normlib/bench/results
 JOBS ?= 4
 record: $(SETUP)
 	$(PYTHON) -m normlib.bench passes --jobs $(JOBS) --no-plots --out $(RESULTS) --suite \
-		workloads flaggems sweep awkward fused curved rows widths masked residual corpus_report
+		workloads flaggems sweep awkward fused curved rows widths masked residual corpus_report tangent
 	$(PYTHON) -m normlib.bench --show $(RESULTS)/workloads.json --out _build/plots >/dev/null
 	cp _build/plots/workloads.png book/headline.png
 	$(PYTHON) -m normlib.bench host --out $(RESULTS)

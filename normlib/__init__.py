@@ -8,7 +8,7 @@ from normlib.conversion import convert, revert
 from normlib.explanation import explain
 
 __all__ = ["convert", "explain", "functional", "nn", "revert"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -90,35 +90,37 @@ def suits_one_turn(p: Problem, device: Device) -> bool:
     """Whether a forward should have a program for each tile.
 
     Such programs start wherever there is room, so none is left with a long tail of work. But each
-    loads and converts the weights afresh. That is more arithmetic than the wait for memory can
-    hide if many lanes are empty, or if a row of layer norm fills much of a multiprocessor.
+    loads and converts the weights afresh. In layer norm, that is more arithmetic than the wait for
+    memory can hide if many lanes are empty, or if a row fills much of a multiprocessor.
     """
     if pressure(p) or p.folded or p.gated:
         return False
-    if not p.wide_loads or is_narrow(p, device):
+    if not p.centered or not p.wide_loads or is_narrow(p, device):
         return True
     t = tile(p, device)
     if t.warps < USUAL_WARPS:
         return p.K >= MOSTLY_FULL * t.C
-    return not p.centered or t.C <= WIDEST_ONE_TURN_LAYER_NORM
+    return t.C <= WIDEST_ONE_TURN_LAYER_NORM
 
 
 def one_turn_tile(p: Problem, device: Device) -> Tiling:
-    """The usual tile, made larger if it has few warps: a GPU cannot start such small programs
-    quickly enough to keep its memory busy.
+    """The usual tile, with twice the rows if it has few warps, so that they share the weights.
 
-    A wide row's weights are loaded only once its sums are done, so that more programs fit.
+    Layer norm loads a wide row's weights and biases only once its sums are done, so that more
+    programs fit. RMS norm has room to ask for its weights at the start.
     """
     t = tile(p, device)._replace(stages=1, one_turn=True)
     if is_narrow(p, device):  # measured
         return t._replace(N=cdiv(t.N, 2)) if p.wide_loads else t
-    if t.warps == 1 and p.wide_loads and (t.N > 1 or p.K < NEARLY_FULL * t.C):
-        return t._replace(N=fit(p.N, 2 * t.N), reloads=True)
-    warps = max(t.warps, USUAL_WARPS)
-    rows = t.N * warps // t.warps
-    if not p.wide_loads and warps == USUAL_WARPS:  # each weight is a load, so two rows share it
-        rows *= 2
-    return t._replace(N=fit(p.N, rows), warps=warps, reloads=p.wide_loads)
+    if not p.wide_loads:  # each weight is a load, so at least two rows share it
+        warps = max(t.warps, USUAL_WARPS)
+        rows = t.N * warps // t.warps * (2 if warps == USUAL_WARPS else 1)
+        return t._replace(N=fit(p.N, rows), warps=warps)
+    if t.warps < USUAL_WARPS:
+        # Layer norm has three sums, and with empty lanes has no time to add them across warps.
+        alone = p.centered and t.warps == 1 and p.K < NEARLY_FULL * t.C
+        t = t._replace(N=fit(p.N, 2 * t.N), warps=1 if alone else 2 * t.warps)
+    return t._replace(reloads=p.centered)
 
 
 def pressure(p: Problem) -> int:
