@@ -17,7 +17,7 @@ from normlib.planner.plan import (
     shared_scratch,
     tilings_in,
 )
-from normlib.planner.problem import Device, Problem
+from normlib.planner.problem import HALF_BYTES, Device, Problem
 from normlib.planner.tiles import USUAL_WARPS, count_tiles, fit, mixes_samples, per_warp, snug
 from normlib.planner.views import folded
 
@@ -25,7 +25,9 @@ from normlib.planner.views import folded
 def refusal(p: Problem, device: Device) -> str | None:
     """Why a shared set must be read from memory twice, or None."""
     p, tuning = folded(p, device), device.tuning
-    busy = p.channels_last and (p.gated or p.cost.heavy)
+    # In float32 a tile has half the elements, which leaves room for a residual.
+    residual = bool(p.extra or p.reads_signs) and p.itemsize == HALF_BYTES
+    busy = p.channels_last and (p.gated or p.cost.heavy or residual)
     narrow = not p.wide_loads or p.vector == 1 or p.window
     if narrow or p.K > tuning.widest_lag_group or busy:
         return "there are too few registers for the large tiles that one read takes"

@@ -10,6 +10,7 @@ from normlib.planner.tuning import KIB, MIB, Tuning
 VECTOR_BYTES = 16  # the widest load that a thread can make
 WIDE_LOAD_BYTES = 8  # only loads of at least this size gain from being started a few tiles ahead
 SECTOR_BYTES = 32  # the least that the GPU fetches from memory
+HALF_BYTES = 2  # the itemsize of float16 and bfloat16
 DOUBLE_BYTES = 8  # the itemsize of float64, whose arithmetic takes two registers for each value
 MOST_READS = 3  # the measured constants treat a pass that reads more tensors like one with three
 # Batch norm's longer planes get 8-byte loads in an input this many times smaller than other norms

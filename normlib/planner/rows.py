@@ -13,7 +13,7 @@ from collections.abc import Hashable
 
 from normlib.core.geometry import Tiling, cdiv, ceil_pow2
 from normlib.planner.plan import Launch, Plan, Scratch, add_rows, numbers, tilings_in
-from normlib.planner.problem import DOUBLE_BYTES, MOST_READS, Device, Problem
+from normlib.planner.problem import DOUBLE_BYTES, HALF_BYTES, MOST_READS, Device, Problem
 from normlib.planner.tiles import USUAL_WARPS, fit, looping
 
 # The other schedules that could be faster on rows. In the rest, programs would share a row, and
@@ -166,7 +166,7 @@ def warps_per_sm(p: Problem, device: Device) -> int:
 
 
 REGISTERS_IN_AN_SM, MOST_REGISTERS = 65536, 255  # NVIDIA's; the second is for one thread
-LIGHT_READ_BYTES = 2  # a light pass reads one tensor, in half precision
+LIGHT_READ_BYTES = HALF_BYTES  # a light pass reads one tensor, in half precision
 
 
 def register_limit(p: Problem, device: Device, t: Tiling) -> int | None:
