@@ -33,6 +33,7 @@ ELEMENTWISE = {
     *["relu", "leaky_relu", "prelu", "relu6", "hardtanh", "hardswish", "hardsigmoid", "silu"],
     *["gelu", "elu", "mish"],
 }
+ELEMENTWISE_IN_PLACE = {"iadd", "add_", "imul", "mul_", "relu_", "leaky_relu_"}
 # These write nothing and return new memory, unless they are asked to work in place.
 ALLOCATING = {
     *CONVOLUTIONS,

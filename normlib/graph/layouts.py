@@ -5,7 +5,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from normlib.core import layout
-from normlib.graph.effects import CONVOLUTIONS, DROPOUTS, ELEMENTWISE, POOLS, Effects
+from normlib.graph.effects import (
+    CONVOLUTIONS,
+    DROPOUTS,
+    ELEMENTWISE,
+    ELEMENTWISE_IN_PLACE,
+    POOLS,
+    Effects,
+)
 from normlib.graph.nodes import call_before, example, name_of, take_example
 
 # These take any layout, and may hand it on.
@@ -14,7 +21,8 @@ PASS_IT_ON = {
     *POOLS,
     *DROPOUTS,
     *ELEMENTWISE,
-    *["iadd", "add_", "imul", "mul_", "relu_", "leaky_relu_", "to", "type", "float"],
+    *ELEMENTWISE_IN_PLACE,
+    *["to", "type", "float"],
     *["cat", "pad", "interpolate", "mean", "sum", "permute", "transpose"],
     *["group_norm", "instance_norm", "batch_norm", "norm.default", "normalize"],
 }

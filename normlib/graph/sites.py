@@ -19,7 +19,7 @@ from normlib.dispatch.checks import DTYPES, ROW_NORMS, Arguments, check
 from normlib.dispatch.route import why_no_kernels
 from normlib.dispatch.rows import as_rows
 from normlib.graph import by_hand
-from normlib.graph.effects import Effects
+from normlib.graph.effects import ELEMENTWISE, ELEMENTWISE_IN_PLACE, Effects
 from normlib.graph.layouts import is_uncertain, whose_layout_matters
 from normlib.graph.nodes import MULTIPLIES, PLAIN_EXAMPLE, example, has_shape, is_plain, name_of
 
@@ -36,6 +36,7 @@ BENEATH: dict[Any, str] = {
 }
 OVERWRITTEN = "what its backward would read may be overwritten first"
 VIEWS = ("view", "reshape", "flatten", "unsqueeze")
+AVERAGES = {"mean", *(f"adaptive_avg_pool{rank}d" for rank in (1, 2, 3))}
 NEW_SHAPE_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 NEW_SHAPE_IN_PLACE |= {"resize_", "resize_as_", "as_strided_", "set_"}
 
@@ -142,6 +143,28 @@ class Surroundings:
                     found.add(node)
         return found
 
+    @cached_property
+    def averaged(self) -> set[Node]:
+        """The values of which only each plane's mean is used, as in a classifier's last block, at
+        once or after elementwise operations."""
+        found: set[Node] = set()
+
+        def only_averages(reader: Node, shape: Any) -> bool:
+            if name_of(reader) in AVERAGES:
+                return has_shape(reader, shape[:2]) or has_shape(reader, one_in_each_plane(shape))
+            elementwise = name_of(reader) in ELEMENTWISE | ELEMENTWISE_IN_PLACE
+            return reader in found and elementwise and has_shape(reader, shape)
+
+        for node in reversed(self.graph.nodes):
+            shape = getattr(example(node), "shape", ())
+            if node.users and all(only_averages(reader, shape) for reader in node.users):
+                found.add(node)
+        return found
+
+
+def one_in_each_plane(shape: Any) -> tuple[Any, ...]:
+    return *shape[:2], *[1] * (len(shape) - 2)
+
 
 def updated_by(node: Node) -> list[Node]:
     return site.updated if (site := find_call(node)) else []
@@ -224,6 +247,8 @@ def why_inductor_is_faster(site: Site, around: Surroundings) -> str | None:
         return "with frozen statistics it is elementwise, and Inductor joins it to its neighbours"
     if site.a.norm == "batch_norm" and site.node in around.gated:
         return "a gate's backward needs its output, which Inductor recomputes and need not keep"
+    if site.a.norm == "batch_norm" and site.node in around.averaged:
+        return "its output is only averaged, so Inductor writes neither that nor its gradient"
     return None
 
 

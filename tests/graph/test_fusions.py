@@ -352,5 +352,24 @@ def test_a_gated_batch_norm_is_left_to_inductor(learned, way, in_torch_ops):
     assert same_as_uncompiled(gated, way) == ([] if learned and way != "eager" else ["silu"])
 
 
+@each_way
+@pytest.mark.parametrize(
+    "end, left",
+    [
+        (lambda y: F.adaptive_avg_pool2d(y, 1), True),
+        (lambda y: y.mean((2, 3)), True),
+        (lambda y: F.adaptive_avg_pool2d(y, 2), False),
+        (lambda y: y - y.mean((2, 3), keepdim=True), False),
+    ],
+)
+def test_a_batch_norm_that_is_only_averaged_is_left_to_inductor(end, left, way, in_torch_ops):
+    def block(x):
+        y = F.batch_norm(x, None, None, training=True)
+        y += x
+        return end(y.relu_())
+
+    assert bool(same_as_uncompiled(block, way)) == (way == "eager" or not left)
+
+
 def test_without_the_kernels_the_graph_is_left_alone(torch_path):
     assert not same_as_uncompiled(lambda x: norm(x).relu())

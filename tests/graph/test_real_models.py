@@ -53,6 +53,8 @@ MODELS = {
     "efficientnet": (lambda: timm("test_efficientnet"), 64, {"silu"}),
     "mobilenet": (lambda: timm("mobilenetv3_small_050"), 64, {"hardswish", "relu", "residual"}),
 }
+# The norms before a classifier's pool. ResNet's last block has one more on its shortcut.
+ONLY_AVERAGED = {"resnet": 2, "efficientnet": 1, "mobilenet": 1}
 
 
 @pytest.mark.parametrize("way", [*QUICK_WAYS, pytest.param("inductor", marks=pytest.mark.gpu)])
@@ -72,5 +74,6 @@ def test_a_training_step(name, way, request):
     )
     assert_close(model.state_dict(), twin.state_dict())
     gates = [module for module in model.modules() if type(module).__name__ == "SqueezeExcite"]
-    assert len(taken) == len(norms) - (0 if way == "eager" else len(gates))
+    left = len(gates) + ONLY_AVERAGED.get(name, 0)
+    assert len(taken) == len(norms) - (0 if way == "eager" else left)
     assert fused <= {what for site in taken for what in site.fused}
