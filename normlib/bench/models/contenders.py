@@ -73,6 +73,11 @@ CONTENDERS = {
     "normlib_eager": Contender(
         'torch.compile with backend="normlib_eager"', compiled("normlib_eager")
     ),
+    "normlib_converted_eager": Contender(
+        'convert(model, fuse=True), and then backend="normlib_eager"',
+        compiled("normlib_eager", converts=True),
+        suits=lambda model: model.transforms,  # torch cannot trace some of its own norms there
+    ),
     "normlib_inductor": Contender(
         'torch.compile with backend="normlib"',
         compiled("normlib"),
@@ -83,7 +88,7 @@ CONTENDERS = {
         'convert(model, fuse=True), and then backend="normlib"',
         compiled("normlib", converts=True),
         compiles=True,
-        suits=lambda model: model.transforms,  # torch cannot trace some of its own norms there
+        suits=lambda model: model.transforms,
     ),
     "compile_graphs": Contender(
         'torch.compile with mode="reduce-overhead"',

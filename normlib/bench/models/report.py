@@ -98,7 +98,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
     """Each of normlib's ways against its rival, on the models of others where both are right."""
     right = best([row for row in rows if row["matches"] and MODELS[row["model"]].package])
     lines = [["contender", "over", "model", "speed", "peak memory", "speed on the GPU"]]
-    for who in (*OURS, "normlib_converted", "normlib_graphs"):
+    for who in (*OURS, "normlib_converted_eager", "normlib_converted", "normlib_graphs"):
         over = CONTENDERS[who].rival
         models = [model for model, own in right if own == who and (model, over) in right]
         pairs = [(right[model, who], right[model, over]) for model in models]
