@@ -236,9 +236,12 @@ def split_duals(given: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
     return primals, tangents
 
 
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether a transform of torch.func has wrapped it."""
+def _unwraps(tensor: Tensor) -> bool:
     return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+# Whether a transform of torch.func has wrapped a tensor.
+is_transformed = private("torch._C._functorch:is_functorch_wrapped_tensor", _unwraps)
 
 
 def is_batched(tensor: Tensor) -> bool:

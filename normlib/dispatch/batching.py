@@ -69,8 +69,8 @@ def as_samples(signature: Signature, call: Call, batch: Batch, wanted: Names) ->
             folded[name] = batch.whole(name).flatten(0, 1)
         elif name not in batch.varying and GRADIENT.get(name) not in wanted:
             continue
-        elif N == 1:
-            folded[name] = batch.whole(name)
+        elif N == 1:  # the runtime would copy it too, but only after a slow look at every tensor
+            folded[name] = batch.whole(name).contiguous()
         else:  # the samples' gradients will be added up: do not round them first
             t = t.to(torch.promote_types(t.dtype, compute_dtype(batch.given["x"])))
             folded[name] = t.unsqueeze(-2).expand(B, N, C).flatten(0, 1)
