@@ -144,6 +144,14 @@ def test_a_gated_pass_has_a_lag_tile_at_the_smallest_factor():
     assert planner.choose(p, device, "lag").tile.elements >= device.tuning.least_tile
 
 
+@pytest.mark.parametrize("itemsize, schedule", [(2, "split"), (4, "lag")])
+def test_a_channels_last_residual_is_lagged_only_in_float32(itemsize, schedule):
+    plain = planner.describe("backward", (128, 1024, 14, 14), 1, True, True, itemsize)
+    assert planner.choose(plain, H100).schedule == "lag"
+    for fused in (plain._replace(reads_signs=True), plain._replace(extra=(itemsize,))):
+        assert planner.choose(fused, H100).schedule == schedule
+
+
 def test_a_retired_name_is_not_given_to_a_new_constant():
     assert set(RETIRED).isdisjoint(Tuning._fields)
 
