@@ -20,6 +20,7 @@ from normlib.bench.results import Row, note_of
 
 CONTEXT_GIGABYTES = 0.7  # what CUDA takes in each process
 WAVE = 8  # jobs that each process warms up before any is timed, so that results come as it goes
+PROFILED_WAVE = 2  # the same for jobs that keep a whole model on the GPU until the wave's end
 
 
 class Job(NamedTuple):
@@ -169,7 +170,8 @@ def run(jobs: Sequence[Job], processes: int = 1) -> Generator[list[Row] | Failur
 
     drivers = ThreadPoolExecutor(len(workers))
     try:
-        size = WAVE * len(workers) if len(workers) > 1 else 1
+        each = PROFILED_WAVE if any(job.profile for job in jobs) else WAVE
+        size = each * len(workers) if len(workers) > 1 else 1
         with tqdm(desc="timing", total=len(jobs)) as bar:
             for first in range(0, len(jobs), size):
                 wave = dict(enumerate(jobs[first : first + size], first))
