@@ -69,7 +69,7 @@ def as_samples(signature: Signature, call: Call, batch: Batch, wanted: Names) ->
             folded[name] = batch.whole(name).flatten(0, 1)
         elif name not in batch.varying and GRADIENT.get(name) not in wanted:
             continue
-        elif N == 1:  # the runtime would copy it too, but only after a slow look at every tensor
+        elif N == 1:  # kernels cannot read an expanded tensor, and the runtime is slow to find out
             folded[name] = batch.whole(name).contiguous()
         else:  # the samples' gradients will be added up: do not round them first
             t = t.to(torch.promote_types(t.dtype, compute_dtype(batch.given["x"])))

@@ -72,6 +72,11 @@ def has_shape(value: Any, shape: Iterable[Any]) -> bool:
     return all(statically_known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True))
 
 
+def has_one_for_each_plane(value: Any, shape: Iterable[Any]) -> bool:
+    """Whether it is (N, C, 1, ...), beside a tensor of this shape."""
+    return has_shape(value, (size if axis < 2 else 1 for axis, size in enumerate(shape)))
+
+
 def settings_of(node: Node, **defaults: Any) -> dict[str, Any]:
     """A node's arguments after the first, by name."""
     return defaults | dict(zip(defaults, node.args[1:], strict=False)) | dict(node.kwargs)

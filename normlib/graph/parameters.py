@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from normlib.core.call import compute_dtype
 from normlib.graph.effects import Effects
-from normlib.graph.nodes import call_before, example, has_shape
+from normlib.graph.nodes import call_before, example, has_one_for_each_plane, has_shape
 from normlib.graph.sites import Site
 
 
@@ -24,8 +24,7 @@ def is_shared(site: Site, value: Node) -> bool:
 def is_per_sample(site: Site, value: Node) -> bool:
     if site.is_rows or site.a.norm == "batch_norm":
         return False
-    N, C, *plane = example(site.node).shape
-    return has_shape(value, (N, C, *[1] * len(plane)))
+    return has_one_for_each_plane(value, example(site.node).shape)
 
 
 def as_parameter(site: Site, value: Node, anchor: Node, effects: Effects) -> Node:

@@ -21,7 +21,15 @@ from normlib.dispatch.rows import as_rows
 from normlib.graph import by_hand
 from normlib.graph.effects import ELEMENTWISE, ELEMENTWISE_IN_PLACE, Effects
 from normlib.graph.layouts import is_uncertain, whose_layout_matters
-from normlib.graph.nodes import MULTIPLIES, PLAIN_EXAMPLE, example, has_shape, is_plain, name_of
+from normlib.graph.nodes import (
+    MULTIPLIES,
+    PLAIN_EXAMPLE,
+    example,
+    has_one_for_each_plane,
+    has_shape,
+    is_plain,
+    name_of,
+)
 
 # torch.nn.functional has normlib's arguments. The functions beneath it order them differently.
 FUNCTIONS = (F.group_norm, F.instance_norm, F.batch_norm, F.layer_norm, F.rms_norm)
@@ -145,13 +153,13 @@ class Surroundings:
 
     @cached_property
     def averaged(self) -> set[Node]:
-        """The values of which only each plane's mean is used, as in a classifier's last block, at
-        once or after elementwise operations."""
+        """The values that are only ever averaged over each plane, as in a classifier's last block.
+        Elementwise operations may come in between."""
         found: set[Node] = set()
 
         def only_averages(reader: Node, shape: Any) -> bool:
             if name_of(reader) in AVERAGES:
-                return has_shape(reader, shape[:2]) or has_shape(reader, one_in_each_plane(shape))
+                return has_shape(reader, shape[:2]) or has_one_for_each_plane(reader, shape)
             elementwise = name_of(reader) in ELEMENTWISE | ELEMENTWISE_IN_PLACE
             return reader in found and elementwise and has_shape(reader, shape)
 
@@ -160,10 +168,6 @@ class Surroundings:
             if node.users and all(only_averages(reader, shape) for reader in node.users):
                 found.add(node)
         return found
-
-
-def one_in_each_plane(shape: Any) -> tuple[Any, ...]:
-    return *shape[:2], *[1] * (len(shape) - 2)
 
 
 def updated_by(node: Node) -> list[Node]:

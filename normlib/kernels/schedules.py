@@ -66,16 +66,16 @@ def kernel(function: Any) -> Any:
 
 
 @triton.jit
-def start(num: Numbers, cfg: tl.constexpr, CALLS_NEXT: tl.constexpr = True) -> Tile:
+def start(num: Numbers, cfg: tl.constexpr, LETS_NEXT_START: tl.constexpr = True) -> Tile:
     """This program's number.
 
     The GPU may have started this kernel before the last one ended, so wait for that one's results.
-    With CALLS_NEXT, let the next kernel be started early in turn. That halves the rate at which
-    programs start, which shows if they are many and small.
+    Then let the next kernel start early in the same way. But giving that permission halves the
+    rate at which this kernel's own programs start. So kernels with many small programs do not.
     """
     if cfg.early_launch:
         tl.extra.cuda.gdc_wait()
-        if CALLS_NEXT:
+        if LETS_NEXT_START:
             tl.extra.cuda.gdc_launch_dependents()
     return num.first + tl.program_id(0).to(cfg.index)
 
@@ -90,7 +90,7 @@ def job_of(num: Numbers, lanes: Lanes, part: Tile, cfg: tl.constexpr) -> Job:
 
 @kernel
 def whole_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
-    program = start(num, cfg, CALLS_NEXT=False)
+    program = start(num, cfg, LETS_NEXT_START=False)
     row, block = program // num.slabs, program % num.slabs
     lanes = group_lanes(num, row, block, 1 if cfg.spec.pooled else cfg.tile.N, cfg.tile.C, cfg)
     job = job_of(num, lanes, tl.full((), 0, cfg.index), cfg)
@@ -121,7 +121,7 @@ def row_channel(
 @kernel
 def rows_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     """In `whole_kernel` each program writes its dgamma, and here that is as large as its sets."""
-    program = start(num, cfg, CALLS_NEXT=not cfg.tile.one_turn)
+    program = start(num, cfg, LETS_NEXT_START=not cfg.tile.one_turn)
     groups = num.slabs if cfg.folded == "planes" or cfg.tile.piece else 1
     first, group = program // groups, program % groups
     own = row_lanes(num, first, group, cfg.ABREAST, cfg)
@@ -291,8 +291,10 @@ def wait_for(counter: Tile, jobs: Tile) -> None:
 def lag_kernel(ptr: Pointers, num: Numbers, cfg: tl.constexpr) -> None:
     """In turn t, one program sums job t and another applies job t - lag.
 
-    The first few that sum a slab go on to combine the slab before it. One program could do both
-    jobs of a turn. That was 3% faster on a forward's largest slabs, and up to 7% slower elsewhere.
+    The first few that sum a slab go on to combine the slab before it.
+
+    A single program could both sum and apply in each turn. That was 3% faster in a forward with
+    very large slabs, but up to 7% slower on other inputs.
 
     It cannot deadlock. A program takes its ticket once it is running, so every earlier ticket
     belongs to a program that is running or done, whatever else the GPU is doing. A combine waits

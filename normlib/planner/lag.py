@@ -25,7 +25,8 @@ from normlib.planner.views import folded
 def refusal(p: Problem, device: Device) -> str | None:
     """Why a shared set must be read from memory twice, or None."""
     p, tuning = folded(p, device), device.tuning
-    # In float32 a tile has half the elements, which leaves room for a residual.
+    # With a residual in half precision, split was a fifth faster on an H200. A float32 tile has
+    # half the elements, and so should have room for one, but that has not been timed.
     residual = bool(p.extra or p.reads_signs) and p.itemsize == HALF_BYTES
     busy = p.channels_last and (p.gated or p.cost.heavy or residual)
     narrow = not p.wide_loads or p.vector == 1 or p.window

@@ -117,9 +117,10 @@ def one_turn_tile(p: Problem, device: Device) -> Tiling:
         rows = t.N * warps // t.warps * (2 if warps == USUAL_WARPS else 1)
         return t._replace(N=fit(p.N, rows), warps=warps)
     if t.warps < USUAL_WARPS:
-        # Layer norm has three sums, and with empty lanes has no time to add them across warps.
-        alone = p.centered and t.warps == 1 and p.K < NEARLY_FULL * t.C
-        t = t._replace(N=fit(p.N, 2 * t.N), warps=1 if alone else 2 * t.warps)
+        # A second warp would make layer norm's three sums cross warps, which is slow. The wait for
+        # memory hides that only if the row nearly fills the tile.
+        one_warp = p.centered and t.warps == 1 and p.K < NEARLY_FULL * t.C
+        t = t._replace(N=fit(p.N, 2 * t.N), warps=1 if one_warp else 2 * t.warps)
     return t._replace(reloads=p.centered)
 
 
@@ -166,12 +167,12 @@ def warps_per_sm(p: Problem, device: Device) -> int:
 
 
 REGISTERS_IN_AN_SM, MOST_REGISTERS = 65536, 255  # NVIDIA's; the second is for one thread
-LIGHT_READ_BYTES = HALF_BYTES  # a light pass reads one tensor, in half precision
 
 
 def register_limit(p: Problem, device: Device, t: Tiling) -> int | None:
     """Registers for each thread, in the two cases where the compiler's own choice is slower."""
-    if p.read_bytes == LIGHT_READ_BYTES and p.wide_loads and t.stages > 1 and not p.gated:
+    light = p.read_bytes == HALF_BYTES  # it reads one tensor, in half precision
+    if light and p.wide_loads and t.stages > 1 and not p.gated:
         # The compiler would take too many for all the programs of a light pass to run at once.
         warps = max(warps_per_sm(p, device), t.warps)
     elif t.warps == device.tuning.most_warps:

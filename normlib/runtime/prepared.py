@@ -19,7 +19,7 @@ from normlib.core.torch_internals import current_stream, empty_on_cpu, empty_on_
 from normlib.kernels.activations import COMPILED, QUICK
 from normlib.kernels.arguments import LARGE, POINTERS, Config, Pass, Pointers
 from normlib.planner import Device, Plan, Problem
-from normlib.planner.problem import describe
+from normlib.planner.problem import HALF_BYTES, describe
 from normlib.planner.tuning import Tuning
 from normlib.runtime import parking
 from normlib.runtime.compiler import INTERPRETED, LONG_PARAMETERS, Kernel, load
@@ -72,7 +72,7 @@ def per_sample_among(given: Tensors, wanted: Names) -> Names:
 
 def is_quick(steps: Pass, dtypes: dict[str, torch.dtype], device: Device) -> bool:
     """Whether the GPU's approximate tanh has digits enough for a curved activation."""
-    half = all(dtypes[name].itemsize == 2 for name in LARGE if name in dtypes)
+    half = all(dtypes[name].itemsize == HALF_BYTES for name in LARGE if name in dtypes)
     return device.tanh and half and not steps.signature.cost().heavy
 
 
