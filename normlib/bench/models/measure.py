@@ -84,6 +84,7 @@ def warm_up(race: Race) -> None:
     for entry in race.entries:
         if entry not in _contests[race].rows:
             _contests[race].start(entry, partial(step_of, entry, race.device, race.tiny))
+            torch.cuda.empty_cache()  # other races can use the memory while the next one compiles
 
 
 @never_give_up_compiling()
