@@ -120,6 +120,25 @@ def test_each_backend_is_set_against_its_rival_where_both_are_right():
     ]
 
 
+def test_an_error_within_one_rounding_matches_however_small_eagers_is():
+    errors = {"torch": 0.0004, "compile": 0.003, "normlib": 0.005}
+    rows = [
+        Entry("vae", who, "contiguous")._asdict() | {"output_error": error}
+        for who, error in errors.items()
+    ]
+    assert [row["matches"] for row in report.judged(rows)] == [True, True, False]
+
+
+def test_gpu_times_are_compared_in_the_layouts_that_have_the_least():
+    times = [(30, 8), (31, 6), (41, 2), (40, 5)]
+    entries = [Entry("vae", who, layout) for who in report.ALWAYS for layout in LAYOUTS]
+    rows = [
+        entry._asdict() | {"ms": ms, "gpu_ms": gpu_ms, "matches": True}
+        for entry, (ms, gpu_ms) in zip(entries, times, strict=True)
+    ]
+    assert report.summary(rows)[1].split()[-3:] == ["0.75x", "-", "3.00x"]
+
+
 def test_eager_contenders_share_a_race_and_compiled_ones_do_not():
     flags = "--model stack --against compile normlib_eager normlib_inductor"
     races = command.plan_races(parsed(flags))

@@ -26,7 +26,7 @@ METHOD = (
     "a step, and kept_bytes: that held after its forward, both beyond the weights and inputs. "
     "Errors: relative L2, of the output and of all gradients together, against the "
     "unconverted model in float32 without TF32. matches: both are within "
-    f"{report.ERROR_FACTOR} times eager's. "
+    f"{report.ERROR_FACTOR} times eager's, or within one rounding to the dtype. "
     + " ".join(f"{name}: {contender.meaning}." for name, contender in CONTENDERS.items())
 )
 

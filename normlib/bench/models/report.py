@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+import torch
+
 from normlib.bench.models.contenders import CONTENDERS
 from normlib.bench.models.contest import ERRORS
 from normlib.bench.models.zoo import MODELS
@@ -36,23 +38,30 @@ def judged(rows: Sequence[Row]) -> list[Row]:
     def matches(row: Row) -> bool | None:
         eager = [r for r in rows if (r["model"], r["contender"]) == (row["model"], "torch")]
         training = MODELS[row["model"]].loss is not None
-        return None if row["contender"] == "no_norm" else is_close(row, eager, training)
+        # In a long sum eager's roundings cancel, and leave less than any contender can promise.
+        one_rounding = torch.finfo(getattr(torch, row["dtype"])).eps / 2
+        if row["contender"] == "no_norm":
+            return None
+        return is_close(row, eager, training, one_rounding)
 
     order = [row["model"] for row in rows]
     by_model = sorted(rows, key=lambda row: order.index(row["model"]))
     return [row | {"matches": matches(row)} for row in by_model]
 
 
-def best(rows: Sequence[Row]) -> dict[tuple[str, str], Row]:
-    """By model and contender, the row of the faster layout. A right result beats a wrong one."""
+def best(rows: Sequence[Row], clock: str = "ms") -> dict[tuple[str, str], Row]:
+    """By model and contender, the row of the faster layout. A right result beats a wrong one.
+
+    A step that waits for the host is as fast in either layout, so ``"gpu_ms"`` may pick another.
+    """
 
     def rank(row: Row) -> tuple[bool, float]:
-        return row["matches"] is False, row["ms"]
+        return row["matches"] is False, row[clock]
 
     found: dict[tuple[str, str], Row] = {}
     for row in rows:
         key = row["model"], row["contender"]
-        if row["ms"] and (key not in found or rank(row) < rank(found[key])):
+        if row.get(clock) and (key not in found or rank(row) < rank(found[key])):
             found[key] = row
     return found
 
@@ -96,7 +105,8 @@ def table(rows: Sequence[Row]) -> str:
 
 def summary(rows: Sequence[Row]) -> list[str]:
     """Each of normlib's ways against its rival, on the models of others where both are right."""
-    right = best([row for row in rows if row["matches"] and MODELS[row["model"]].package])
+    rows = [row for row in rows if row["matches"] and MODELS[row["model"]].package]
+    right, busy = best(rows), best(rows, "gpu_ms")
     lines = [["contender", "over", "model", "speed", "peak memory", "speed on the GPU"]]
     for who in (*OURS, "normlib_converted_eager", "normlib_converted", "normlib_graphs"):
         over = CONTENDERS[who].rival
@@ -107,7 +117,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
         peaks = [
             math.nan if CONTENDERS[who].graphs else ratio("peak_bytes", *pair) for pair in pairs
         ]
-        on_gpu = [ratio("gpu_ms", theirs, ours) for ours, theirs in pairs]
+        on_gpu = [ratio("gpu_ms", busy.get((m, over), {}), busy.get((m, who), {})) for m in models]
         for model, (_, speed), *others in zip(models, leads, peaks, on_gpu, strict=True):
             lines.append([who, over, model, speed, *(times(value, 2) for value in others)])
         if len(speeds := [speed for speed, _ in leads]) > 1:
