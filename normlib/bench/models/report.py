@@ -36,12 +36,12 @@ def judged(rows: Sequence[Row]) -> list[Row]:
     """The rows by model, each with ``matches``."""
 
     def matches(row: Row) -> bool | None:
-        eager = [r for r in rows if (r["model"], r["contender"]) == (row["model"], "torch")]
-        training = MODELS[row["model"]].loss is not None
-        # In a long sum eager's roundings cancel, and leave less than any contender can promise.
-        one_rounding = torch.finfo(getattr(torch, row["dtype"])).eps / 2
         if row["contender"] == "no_norm":
             return None
+        eager = [r for r in rows if (r["model"], r["contender"]) == (row["model"], "torch")]
+        training = MODELS[row["model"]].loss is not None
+        # If the output is a long sum, eager's error can be tiny by luck. So always allow this much.
+        one_rounding = torch.finfo(getattr(torch, row["dtype"])).eps / 2
         return is_close(row, eager, training, one_rounding)
 
     order = [row["model"] for row in rows]
@@ -52,7 +52,8 @@ def judged(rows: Sequence[Row]) -> list[Row]:
 def best(rows: Sequence[Row], clock: str = "ms") -> dict[tuple[str, str], Row]:
     """By model and contender, the row of the faster layout. A right result beats a wrong one.
 
-    A step that waits for the host is as fast in either layout, so ``"gpu_ms"`` may pick another.
+    ``clock`` is ``"ms"`` or ``"gpu_ms"``. For a step that waits for the host, the two may disagree
+    on which layout is faster.
     """
 
     def rank(row: Row) -> tuple[bool, float]:
