@@ -129,6 +129,21 @@ def test_an_error_within_one_rounding_matches_however_small_eagers_is():
     assert [row["matches"] for row in report.judged(rows)] == [True, True, False]
 
 
+def test_a_backend_is_not_blamed_for_failing_just_as_torch_compile_does():
+    notes = {
+        ("meanflow", "compile"): "cannot trace <function group_norm at 0x7f1d>",
+        ("meanflow", "normlib_eager"): "cannot trace <function group_norm at 0x7fc3>",
+        ("meanflow", "normlib_converted"): "a fault of its own",
+        ("vae", "normlib_eager"): "cannot trace <function group_norm at 0x7f1d>",
+    }
+    rows = [
+        Entry(*key, "contiguous")._asdict() | {"note": note, "matches": None}
+        for key, note in notes.items()
+    ]
+    assert report.unproven(rows) == rows[2:]
+    assert report.unproven(results.recorded("models").rows) == []
+
+
 def test_gpu_times_are_compared_in_the_layouts_that_have_the_least():
     times = [(30, 8), (31, 6), (41, 2), (40, 5)]
     entries = [Entry("vae", who, layout) for who in report.ALWAYS for layout in LAYOUTS]

@@ -119,8 +119,7 @@ def run(args: argparse.Namespace) -> None:
             found.save(args.out)
     show.present(found)
     print(f"Wrote {args.out / 'models.json'}")
-    ours = [row for row in found.rows if row["contender"].startswith(report.ALWAYS)]
-    if wrong := [report.label(row) for row in ours if not row["matches"]]:
+    if wrong := [report.label(row) for row in report.unproven(found.rows)]:
         raise cli.Failed(f"Not shown to match the unconverted model: {'; '.join(wrong)}")
 
 

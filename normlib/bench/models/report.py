@@ -1,6 +1,7 @@
 """Judge the rows of the whole-model benchmark, and print them."""
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -47,6 +48,21 @@ def judged(rows: Sequence[Row]) -> list[Row]:
     order = [row["model"] for row in rows]
     by_model = sorted(rows, key=lambda row: order.index(row["model"]))
     return [row | {"matches": matches(row)} for row in by_model]
+
+
+def unproven(rows: Sequence[Row]) -> list[Row]:
+    """Eager torch's and normlib's rows that are not known to match.
+
+    A backend gets no graph if torch cannot trace the model. It then fails just as torch.compile
+    does, which says nothing about normlib.
+    """
+
+    def failure(row: Row) -> tuple[str, str]:
+        return row["model"], re.sub(r"0x\w+", "", row.get("note", ""))  # addresses vary
+
+    shared = {failure(row) for row in rows if row["contender"] == "compile" and "note" in row}
+    ours = (row for row in rows if row["contender"].startswith(ALWAYS))
+    return [row for row in ours if not row["matches"] and failure(row) not in shared]
 
 
 def best(rows: Sequence[Row], clock: str = "ms") -> dict[tuple[str, str], Row]:
