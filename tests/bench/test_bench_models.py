@@ -129,12 +129,12 @@ def test_an_error_within_one_rounding_matches_however_small_eagers_is():
     assert [row["matches"] for row in report.judged(rows)] == [True, True, False]
 
 
-def test_a_backend_is_not_blamed_for_failing_just_as_torch_compile_does():
+def test_a_backend_is_not_blamed_for_a_model_that_torch_cannot_trace():
     notes = {
-        ("meanflow", "compile"): "cannot trace <function group_norm at 0x7f1d>",
-        ("meanflow", "normlib_eager"): "cannot trace <function group_norm at 0x7fc3>",
+        ("meanflow", "compile"): "TorchRuntimeError: <function group_norm at 0x7f1d>",
+        ("meanflow", "normlib_eager"): "TorchRuntimeError: <function group_norm at 0x7fc3>",
         ("meanflow", "normlib_converted"): "a fault of its own",
-        ("vae", "normlib_eager"): "cannot trace <function group_norm at 0x7f1d>",
+        ("vae", "normlib_eager"): "TorchRuntimeError: <function group_norm at 0x7f1d>",
     }
     rows = [
         Entry(*key, "contiguous")._asdict() | {"note": note, "matches": None}
@@ -142,6 +142,15 @@ def test_a_backend_is_not_blamed_for_failing_just_as_torch_compile_does():
     ]
     assert report.unproven(rows) == rows[2:]
     assert report.unproven(results.recorded("models").rows) == []
+
+
+@pytest.mark.parametrize("note", ["its process died", "stopped after 9 s", "ImportError: timm"])
+def test_any_other_failure_counts_although_torch_compile_shares_it(note):
+    rows = [
+        Entry("vae", who, "contiguous")._asdict() | {"note": note, "matches": None}
+        for who in ("compile", "torch", "normlib_inductor")
+    ]
+    assert report.unproven(rows) == rows[1:]
 
 
 def test_gpu_times_are_compared_in_the_layouts_that_have_the_least():

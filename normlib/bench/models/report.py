@@ -18,6 +18,7 @@ OURS = ("normlib", "normlib_eager", "normlib_inductor")  # those that need no ch
 HEADS = ["ms", "spread", "vs eager", "first call s", "peak MB", "kept MB"]
 HEADS += ["output error", "gradient error", "matches"]
 ERROR_FACTOR = 2  # how many times eager's error a contender may have
+TRACING_ERROR = "TorchRuntimeError"  # what torch.compile raises for an op that it cannot trace
 
 
 def is_close(row: Row, eager: Sequence[Row], training: bool, least: float = 0) -> bool | None:
@@ -53,16 +54,22 @@ def judged(rows: Sequence[Row]) -> list[Row]:
 def unproven(rows: Sequence[Row]) -> list[Row]:
     """Eager torch's and normlib's rows that are not known to match.
 
-    A backend gets no graph if torch cannot trace the model. It then fails just as torch.compile
-    does, which says nothing about normlib.
+    One failure is excused. If torch cannot trace a model, a backend never gets a graph, and raises
+    the same error as plain torch.compile. Other errors count even if torch.compile has them too:
+    when normlib crashes a process, every contender in that process gets the same note.
     """
 
     def failure(row: Row) -> tuple[str, str]:
-        return row["model"], re.sub(r"0x\w+", "", row.get("note", ""))  # addresses vary
+        # An error can quote a function's address, which differs from one process to the next.
+        return row["model"], re.sub(r"0x\w+", "", row.get("note", ""))
 
-    shared = {failure(row) for row in rows if row["contender"] == "compile" and "note" in row}
+    untraceable = {
+        failure(row)
+        for row in rows
+        if row["contender"] == "compile" and row.get("note", "").startswith(TRACING_ERROR)
+    }
     ours = (row for row in rows if row["contender"].startswith(ALWAYS))
-    return [row for row in ours if not row["matches"] and failure(row) not in shared]
+    return [row for row in ours if not row["matches"] and failure(row) not in untraceable]
 
 
 def best(rows: Sequence[Row], clock: str = "ms") -> dict[tuple[str, str], Row]:
