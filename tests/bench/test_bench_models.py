@@ -58,6 +58,13 @@ def test_the_limit_has_no_norms(model):
     assert not norms(step)
 
 
+def test_the_limit_keeps_an_activation_that_a_norm_holds():
+    network = torch.nn.Sequential(torch.nn.GroupNorm(2, 4), torch.nn.GroupNorm(2, 4))
+    network[1].act = torch.nn.ReLU()
+    x = torch.randn(2, 4, 8)
+    assert torch.equal(CONTENDERS["no_norm"].adapt(network, None)(x), x.relu())
+
+
 def test_a_wrong_or_failing_contender_costs_only_its_row(monkeypatch):
     def wrong_slope(network, model):
         network[2].negative_slope = 0.5

@@ -62,7 +62,8 @@ def in_place(network: nn.Module, model: Model) -> nn.Module:
 def without_norms(network: nn.Module, model: Model) -> nn.Module:
     for name, module in list(network.named_modules()):
         if isinstance(module, NORMS):
-            network.set_submodule(name, nn.Identity())
+            # Some of timm's norms hold their activation as a child, and it must go on running.
+            network.set_submodule(name, nn.Sequential(*module.children()))
     return network
 
 
