@@ -73,8 +73,9 @@ def test_a_pickled_model_of_rows(path, backend, device):
 @each_stored("**/program.pt2")
 def test_an_exported_program(path, backend):
     program = torch.export.load(path)
-    # RMS norm is exported as torch ops.
-    assert str(program.graph).count("normlib.forward") == (2 if path.parent.name == "rows" else 4)
+    operators = re.findall(r"target=torch\.ops\.normlib\.", str(program.graph))
+    row_norms = 2 if path.is_relative_to(HERE / "0.2.0") else 3  # 0.2.0 wrote RMS norm in torch ops
+    assert len(operators) == (row_norms if path.parent.name == "rows" else 4)
     check_step(program.module(), path)
 
 
