@@ -26,6 +26,13 @@ from normlib.runtime.tuned import chosen_tuning
 HERE = Path(__file__).parent
 close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4, check_device=False)
 needs_its_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="saved by torch 2.13")
+OPERATORS_IN = {
+    "0.1.0": 4 * ["forward"],
+    "0.2.0": 4 * ["forward"],
+    "0.2.0/rows": 2 * ["forward"],  # that release exported RMS norm as torch ops
+    "0.3.0": 4 * ["norm"],
+    "0.3.0/rows": 3 * ["norm"],
+}
 
 
 def each_stored(pattern):
@@ -73,9 +80,8 @@ def test_a_pickled_model_of_rows(path, backend, device):
 @each_stored("**/program.pt2")
 def test_an_exported_program(path, backend):
     program = torch.export.load(path)
-    operators = re.findall(r"target=torch\.ops\.normlib\.", str(program.graph))
-    row_norms = 2 if path.is_relative_to(HERE / "0.2.0") else 3  # 0.2.0 wrote RMS norm in torch ops
-    assert len(operators) == (row_norms if path.parent.name == "rows" else 4)
+    operators = re.findall(r"target=torch\.ops\.normlib\.(\w+)", str(program.graph))
+    assert operators == OPERATORS_IN[str(path.parent.relative_to(HERE))]
     check_step(program.module(), path)
 
 
